@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from afe_onnx.analysis.ops import ATTENTIONS, MOVES
+from afe_onnx.analysis.ops import ATTENTIONS, BARE_PRODUCTS, MOVES, OPS, Use
 from afe_onnx.analysis.walks import crossings, is_float, source, uses, varying
 from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Subject
@@ -40,6 +40,8 @@ def caches(graph: Graph) -> Iterator[list[Subject]]:
 
 def _attends(node: Node, index: int) -> bool:
     """Whether this operand is the keys or the values of an attention."""
-    if inputs := ATTENTIONS.get(node.op):
-        return index in (*inputs.queries_and_keys[1:], inputs.values, *inputs.caches)
-    return node.op == "MatMul" and index == 1 and node.inputs[0].is_activation
+    if node.op in ATTENTIONS:
+        return index > 0 and index in OPS[node.op].indices(
+            Use.QUERIES_OR_KEYS, Use.VALUES, Use.CACHE
+        )
+    return node.op in BARE_PRODUCTS and index == 1 and node.inputs[0].is_activation

@@ -12,7 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from afe_onnx.analysis.ops import ATTENTIONS, FUSED_GELUS, RECTIFIERS, ROW_NORMS, SATURATING
+from afe_onnx.analysis.linear import Axes, axes_of
+from afe_onnx.analysis.ops import (
+    ATTENTIONS,
+    BARE_PRODUCTS,
+    FUSED_GELUS,
+    MATRIX_PRODUCTS,
+    OPS,
+    RECTIFIERS,
+    ROW_NORMS,
+    SATURATING,
+    Use,
+)
 from afe_onnx.analysis.squares import sums_of_squares
 from afe_onnx.analysis.walks import scalar, source
 from afe_onnx.ir.constants import View, view_of
@@ -47,7 +58,8 @@ def estimated_peaks(graph: Graph) -> dict[Tensor, float]:
         for result in norm.results
     }
     for node in graph.nodes_of(*ROW_NORMS):
-        gain, bias = (_vector(node.input(i) if i else ABSENT) for i in ROW_NORMS[node.op])
+        indices = map(OPS[node.op].first, (Use.GAIN, Use.BIAS))
+        gain, bias = (_vector(node.input(i) if i else ABSENT) for i in indices)
         known[node.output] = _Normed(
             _ONE if gain is None else gain, _ZERO if bias is None else bias
         )
@@ -82,7 +94,7 @@ def _step(
     graph: Graph, node: Node, operands: list[_Normed | _Columns | None]
 ) -> _Normed | _Columns | None:
     first = operands[0]
-    if node.op in ("MatMul", "Gemm", "com.microsoft.FusedMatMul"):
+    if node.op in MATRIX_PRODUCTS and node.op != "Einsum":
         return first and _product(graph, node, first)
     if node.op in ATTENTIONS:
         return _attended(graph, node, operands)
@@ -120,7 +132,7 @@ def _attended(
 
     Splitting into heads moves the columns, so the greatest size stands for all of them.
     """
-    index = ATTENTIONS[node.op].values
+    index = OPS[node.op].first(Use.VALUES)
     if index is None:
         values: _Normed | _Columns | None = operands[0] and _product(graph, node, operands[0])
     else:  # without an operand of their own, they are packed with the queries
@@ -132,12 +144,13 @@ def _attended(
 
 def _product(graph: Graph, node: Node, rows: _Normed | _Columns) -> _Columns | None:
     view = view_of(graph, source(node.inputs[1]))
-    is_plain = node.op == "MatMul"  # which spares reading attributes
+    is_plain = node.op in BARE_PRODUCTS  # which spares reading attributes
     if view is None or view.rank != 2 or not view.weight.size:
         return None
-    if not is_plain and node.attribute("transA", 0):
+    axes = Axes(0, 1) if is_plain else axes_of(node, 1, 2)
+    if axes is None or (not is_plain and axes_of(node, 0, 2) == (0, 1)):
         return None
-    depth_axis = view.stored_axis(0 if is_plain else node.attribute("transB", 0) % 2)
+    depth_axis = view.stored_axis(axes.inputs)
     depth = view.weight.shape[depth_axis]
     if isinstance(rows, _Normed):
         scales, products = np.hypot(math.sqrt(depth) * rows.gain, rows.bias), 1

@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.linear import axes_of
+from afe_onnx.analysis.ops import ALL_DATA, BARE_PRODUCTS, CONVOLUTIONS, LOOKUPS, WEIGHTED
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.types import precision_of
-
-_SCALED = (  # these take data, a weight and a bias
-    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
-    *("RMSNormalization", *PRODUCTS),
-)
-_ALL_DATA = frozenset(
-    ("Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "PRelu", "Sub", "Sum", "Where")
-)
 
 
 def signals(node: Node) -> list[tuple[int, Tensor]]:
@@ -23,30 +16,29 @@ def signals(node: Node) -> list[tuple[int, Tensor]]:
         for index, tensor in enumerate(node.inputs)
         if tensor.type.startswith("tensor") and precision_of(tensor.type)
     ]
-    if node.op in _ALL_DATA:
+    if node.op in ALL_DATA:
         return floats
-    if node.op in _SCALED:
+    if node.op in WEIGHTED:
         return [(index, tensor) for index, tensor in floats if index < 2]
     return [(i, tensor) for i, tensor in floats if i == 0 or (tensor.is_activation and i != 2)]
 
 
 def is_weight(node: Node, index: int) -> bool:
     """Whether a kernel takes this input as a weight. Other constants are rounded as data is."""
-    is_place = index == 0 if node.op == "Gather" else index == 1 and node.op in _SCALED
+    is_place = index == 0 if node.op in LOOKUPS else index == 1 and node.op in WEIGHTED
     return is_place and node.inputs[index].is_static
 
 
 def bias_of(graph: Graph, node: Node) -> Operand | None:
     """Where a layer's bias is read: as its third input, or by the Add after a MatMul."""
-    if node.op != "MatMul":
-        return (node, 2) if node.op in _SCALED and node.input(2).name else None
+    if node.op not in BARE_PRODUCTS:
+        return (node, 2) if node.op in WEIGHTED and node.input(2).name else None
     weight = view_of(graph, node.inputs[1])
     if weight is None or weight.rank != 2 or len(node.output.uses) != 1:
         return None
     add, index = node.output.uses[0]
     bias = view_of(graph, add.inputs[1 - index]) if add.op == "Add" else None
-    columns = weight.weight.shape[weight.stored_axis(1)]
-    is_row = bias is not None and bias.weight.size == columns == (1, *bias.weight.shape)[-1]
+    is_row = bias is not None and bias.weight.size == weight.shape[1] == (1, *bias.weight.shape)[-1]
     return (add, 1 - index) if is_row and add.scope is node.scope else None
 
 
@@ -57,12 +49,7 @@ def result_of(graph: Graph, product: Node) -> Tensor:
 
 
 def channel_axis(node: Node, index: int, view: View) -> int | None:
-    """The axis of a stored weight that holds its output channels, or a table's rows."""
-    if node.op == "Gather" and view.rank == 2:
-        return view.stored_axis(0) if node.attribute("axis", 0) % 2 == 0 else None
-    if index != 1 or node.op not in PRODUCTS or view.rank < 2:
-        return None
-    if node.op == "MatMul":
-        return view.stored_axis(1) if view.rank == 2 else None
-    is_first = node.op == "Conv" or (node.op == "Gemm" and node.attribute("transB", 0))
-    return view.stored_axis(0 if is_first else 1)
+    """The axis of a stored weight along which an integer kernel takes several scales."""
+    axes = axes_of(node, index, view.rank) if is_weight(node, index) else None
+    has_scales = view.rank == 2 or node.op in CONVOLUTIONS
+    return view.stored_axis(axes.outputs) if axes and has_scales else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from afe_onnx.analysis.ops import ALL_PRODUCTS, ATTENTIONS, PRODUCTS
+from afe_onnx.analysis.ops import ALL_PRODUCTS, ATTENTIONS, DENSE_PRODUCTS, PRODUCTS
 from afe_onnx.ir.graph import SHAPE_READERS, Graph, Node, Tensor
 
 _RESHAPE = ("Cast", "Dropout", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
@@ -42,7 +42,7 @@ def _holds_logits(graph: Graph, output: Tensor) -> bool:
         node = varying[0].producer if len(varying) == 1 else None
     if node is None or _NO_SCORES.search(output.name):
         return False
-    is_dense = node.op in PRODUCTS and (is_flattened or node.op in ("Gemm", "MatMul"))
+    is_dense = node.op in PRODUCTS and (is_flattened or node.op in DENSE_PRODUCTS)
     return node.op == "LogSoftmax" or (is_dense and node.input(1).is_static)
 
 

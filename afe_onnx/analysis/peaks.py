@@ -6,7 +6,7 @@ import math
 
 from afe_onnx.analysis.estimate import estimated_peaks, largest_gain
 from afe_onnx.analysis.masks import masks
-from afe_onnx.analysis.ops import MOVES, SKIP_NORMS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, MOVES, SKIP_NORMS
 from afe_onnx.analysis.walks import is_float, scalar, source
 from afe_onnx.ir.constants import literal
 from afe_onnx.ir.graph import Graph, Node, Tensor
@@ -44,12 +44,14 @@ def _along_streams(graph: Graph) -> dict[Tensor, float]:
             peak = math.hypot(*(_peak(term, found) for term in terms))  # they seldom peak together
         elif node.op == "Mul":
             peak = _scaled_peak(node, found)
-        elif node.op == "MatMul" and first in attended:
+        elif node.op in BARE_PRODUCTS and first in attended:
             peak = _peak(first, found) * largest_gain(graph, node)
-        elif node.op == "MatMul" and (maker := source(first).producer) and maker.op == "Softmax":
+        elif (
+            node.op in BARE_PRODUCTS and (maker := source(first).producer) and maker.op == "Softmax"
+        ):
             peak = _peak(node.inputs[1], found)
             attended.add(result)
-        elif node.op in ("Gemm", "MatMul"):
+        elif node.op in DENSE_PRODUCTS:
             peak = ORDINARY * largest_gain(graph, node)
         if peak:
             found.update(dict.fromkeys(node.outputs if node.op in MOVES else [result], peak))

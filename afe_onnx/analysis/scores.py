@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from afe_onnx.analysis.ops import ATTENTIONS, MOVES, ROTATIONS
+from afe_onnx.analysis.ops import ATTENTIONS, MATRIX_PRODUCTS, MOVES, OPS, ROTATIONS, Use
 from afe_onnx.analysis.walks import source, varying
 from afe_onnx.ir.graph import Node, Tensor
 
 _BETWEEN = MOVES | ROTATIONS | {"Add", "Div", "Mul", "Neg", "Sub"}
-_PAIRING = ("Einsum", "MatMul", "com.microsoft.FusedMatMul")
 _MOST_NODES = 48  # so that a walk does not run on along a residual stream
 
 
@@ -32,14 +31,14 @@ def score_path(end: Node) -> ScorePath:
         operands, _ = _leading_to(map(source, queries_and_keys(end)))
         return ScorePath([end], operands, [end, *operands])
     scaling, makers = _leading_to(varying(end))
-    products = [node for node in makers if node.op in _PAIRING and len(varying(node)) == 2]
+    products = [node for node in makers if node.op in MATRIX_PRODUCTS and len(varying(node)) == 2]
     operands, _ = _leading_to(tensor for node in products for tensor in varying(node))
     return ScorePath(products, operands, [end, *scaling, *products, *operands])
 
 
 def queries_and_keys(attention: Node) -> list[Tensor]:
     """The operands of a fused attention that hold them: two, one for both, or none."""
-    operands = map(attention.input, ATTENTIONS[attention.op].queries_and_keys)
+    operands = map(attention.input, OPS[attention.op].indices(Use.QUERIES_OR_KEYS))
     return [tensor for tensor in operands if tensor.name]
 
 

@@ -8,6 +8,8 @@ from itertools import chain
 from onnx import GraphProto, shape_inference
 from onnx.checker import ValidationError
 
+from afe_onnx.analysis.linear import axes_of
+from afe_onnx.analysis.ops import BARE_PRODUCTS, CONVOLUTIONS, PRODUCTS
 from afe_onnx.ir.graph import Graph, Node, Tensor, subgraphs
 from afe_onnx.ir.rewrite import Rewrite
 
@@ -59,13 +61,14 @@ def reduction_depth(graph: Graph, node: Node) -> int | None:
 
 def depth_of_product(node: Node, first: Shape | None, second: Shape | None) -> int | None:
     """How many terms a product of operands of these shapes adds up, if that is known."""
-    if node.op == "MatMul":
-        return (first and first[-1]) or (second and second[-min(len(second), 2)]) or None
-    if node.op == "Gemm":
-        return second[node.attribute("transB", 0) % 2] if second and len(second) == 2 else None
-    if node.op == "Conv":
-        return _size(second[1:]) if second else None
-    return _size((second[0], *second[2:])) if second and node.op == "ConvTranspose" else None
+    if node.op in BARE_PRODUCTS and first and first[-1]:
+        return first[-1]
+    if not second or node.op not in PRODUCTS:
+        return None
+    inputs, outputs = axes_of(node, 1, len(second)) or (0, 0)
+    if node.op in CONVOLUTIONS:
+        return _size(second[:outputs] + second[outputs + 1 :])
+    return second[inputs]
 
 
 def _size(dims: Iterable[int | None]) -> int | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from afe_onnx.analysis.ops import ALL_PRODUCTS
+from afe_onnx.analysis.ops import ALL_PRODUCTS, CONVOLUTIONS, UPSAMPLING
 from afe_onnx.analysis.walks import source
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
-_STRIDING = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
+_STRIDING = ("AveragePool", "MaxPool", *CONVOLUTIONS)
 _FASTEST = 1e12  # keeps a long chain of upsampling finite
 
 
@@ -40,7 +40,7 @@ def relative_macs(graph: Graph) -> dict[Node, float]:
 def _change_of_rate(node: Node) -> float:
     if node.op in _STRIDING:
         stride = max(math.prod(node.attribute("strides", [])), 1)
-        return stride if node.op == "ConvTranspose" else 1 / stride
+        return stride if node.op in UPSAMPLING else 1 / stride
     if node.op == "Resize" and (scales := node.input(2).weight):
         return float(scales.array().prod())
     return 1

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from afe_onnx.analysis.operands import bias_of
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, CONVOLUTIONS, PRODUCTS
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.rules import rule_pins
 from afe_onnx.frontend.mct import has_activation_holders
@@ -72,10 +72,10 @@ def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]
 def _obstacle(graph: Graph, node: Node, target: Target, precision: Precision) -> str | None:
     kernel = target.kernel(node.op, precision)
     view = view_of(graph, node.input(1))
-    if kernel.weights is Precision.INT4 and view and (view.rank != 2 or node.op.startswith("Conv")):
+    if kernel.weights is Precision.INT4 and view and (view.rank != 2 or node.op in CONVOLUTIONS):
         return "a weight that is no matrix"
     has_integer_bias = kernel.bias == "int32" and kernel.inputs.is_integer
-    if node.op != "MatMul" and has_integer_bias and (operand := bias_of(graph, node)):
+    if node.op not in BARE_PRODUCTS and has_integer_bias and (operand := bias_of(graph, node)):
         bias = view_of(graph, operand[0].inputs[operand[1]])
         if bias is None or bias.rank != 1 or not bias.weight.extent.finite:
             return "a bias that is no constant, finite vector"

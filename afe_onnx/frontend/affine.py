@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import TensorProto
 
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.builder import Builder
@@ -15,9 +17,8 @@ from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import ABSENT, Graph, Node, Tensor
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
-from afe_onnx.ir.weight import Array, ArrayWeight, ConvertedWeight, Weight, transposed
+from afe_onnx.ir.weight import Array, ArrayWeight, ScaledWeight, Weight
 
-_AXES = {"Conv": 0, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1}  # of a weight's output channels
 _LEAST_MASK = 1e4  # a shift this large is a mask, which no integer bias could hold
 _GREATEST_GUARD = 1e-3
 _GUARDED = frozenset(("Div", "Log", "Pow", "Reciprocal", "Sqrt"))
@@ -27,10 +28,7 @@ _GUARDED = frozenset(("Div", "Log", "Pow", "Reciprocal", "Sqrt"))
 class _Product:
     """A product, and the nodes after it that together compute `result * scale + shift`."""
 
-    node: Node
-    weight: Weight
-    channels: int
-    rank: int  # of its result, whose axis 1 holds the channels
+    layer: Linear
     scale: Array
     shift: Array
     followers: list[Node] = field(default_factory=list)
@@ -43,7 +41,7 @@ def with_affines_folded(graph: Graph) -> Graph:
     """
     if graph.opset < 7:  # which broadcast by other rules
         return graph
-    nodes = [n for n in graph.nodes_of(*_AXES) if n.output.type == FLOAT32]
+    nodes = [n for n in graph.nodes_of(*PRODUCTS) if n.output.type == FLOAT32]
     products = {node: _followed(graph, node) for node in nodes}
     todo = [n for n, p in products.items() if (p and p.followers) or _is_untidy_gemm(graph, n)]
     if not todo:
@@ -58,28 +56,21 @@ def with_affines_folded(graph: Graph) -> Graph:
 
 
 def _stored(graph: Graph, tensor: Tensor) -> Weight | None:
-    if not (view := view_of(graph, tensor)):
-        return None
-    return transposed(view.weight, view.perm) if view.perm else view.weight
-
-
-def _channel_axis(node: Node) -> int:
-    return 0 if node.attribute("transB", 0) else _AXES[node.op]
+    view = view_of(graph, tensor)
+    return view.as_read if view else None
 
 
 def _followed(graph: Graph, node: Node) -> _Product | None:
     """A product with the nodes that can fold into it, if its weight and bias are stored."""
-    weight, bias = _stored(graph, node.inputs[1]), node.input(2)
-    if not weight or not weight.size or (bias is not ABSENT and not view_of(graph, bias)):
+    layer, bias = Linear.of(graph, node), node.input(2)
+    if layer is None or (bias is not ABSENT and not view_of(graph, bias)):
         return None
-    rank = len(weight.shape)
-    if (rank < 3) if node.op.startswith("Conv") else (rank != 2):
+    if layer.is_conv == (layer.view.rank == 2) or layer.groups < 1:
         return None
-    groups = node.attribute("group", 1) if node.op == "ConvTranspose" else 1
-    channels = weight.shape[_channel_axis(node)] * groups
-    if groups < 1 or weight.shape[0] % groups or not _fits(graph, node, channels):
+    channels = layer.channels("outputs")
+    if layer.view.shape[0] % layer.groups or not _fits(graph, node, channels):
         return None
-    product = _Product(node, weight, channels, rank, np.ones(channels), np.zeros(channels))
+    product = _Product(layer, np.ones(channels), np.zeros(channels))
     result = node.output
     while len(result.uses) == 1 and (follower := result.readers[0]).scope is node.scope:
         with np.errstate(all="ignore"):
@@ -90,7 +81,7 @@ def _followed(graph: Graph, node: Node) -> _Product | None:
                 break
         product.scale, product.shift, result = scale, shift, follower.output
         product.followers.append(follower)
-    if node.op == "MatMul":
+    if node.op in BARE_PRODUCTS:
         # It has no bias, and is worth turning into a Gemm only to lose a BatchNormalization.
         has_norm = any(follower.op == "BatchNormalization" for follower in product.followers)
         if not has_norm or len(graph.fact(shapes).get(node.inputs[0], ())) != 2:
@@ -112,16 +103,18 @@ def _affine(
     graph: Graph, node: Node, source: Tensor, product: _Product
 ) -> tuple[Array | float, Array | float] | None:
     """The scale and shift that a node applies to each channel, or None if it does anything else."""
+    # The result has the weight's rank, and its channels along axis 1.
+    rank, channels = product.layer.view.rank, product.scale.size
     if node.op == "BatchNormalization":
-        return _of_batch_norm(graph, node, product.channels)
+        return _of_batch_norm(graph, node, channels)
     if node.op not in ("Add", "Div", "Mul", "Sub"):
         return None
     is_first = node.inputs[0] is source
     constant = _stored(graph, node.inputs[is_first])
-    if not constant or len(constant.shape) > product.rank:
+    if not constant or len(constant.shape) > rank:
         return None
-    shape = (1,) * (product.rank - len(constant.shape)) + constant.shape
-    if constant.size != shape[1] or constant.size not in (1, product.channels):
+    shape = (1,) * (rank - len(constant.shape)) + constant.shape
+    if constant.size != shape[1] or constant.size not in (1, channels):
         return None
     values = constant.array().reshape(-1).astype(np.float64)
     if node.op == "Mul":
@@ -157,7 +150,8 @@ def _is_untidy_gemm(graph: Graph, node: Node) -> bool:
         return True
     if not bias:
         return node.attribute("beta", 1.0) != 1 and node.input(2) is ABSENT
-    columns = second.shape[_channel_axis(node)] if second and len(second.shape) == 2 else bias.size
+    layer = Linear.of(graph, node)
+    columns = layer.channels("outputs") if layer else bias.size
     is_row = bias.shape[-1:] in _last(columns) and math.prod(bias.shape[:-1]) == 1
     return node.attribute("beta", 1.0) != 1 or (is_row and bias.shape != (columns,))
 
@@ -168,14 +162,11 @@ class _Folder:
         self.absorbed: dict[Node | Tensor, list[str]] = {}
 
     def fold(self, product: _Product) -> None:
-        node, weight, scale = product.node, product.weight, product.scale
+        layer, node, scale = product.layer, product.layer.node, product.scale
         names = [tensor.name for tensor in (*node.inputs, ABSENT)][:3]
-        factors, axis = scale * node.attribute("alpha", 1.0), _channel_axis(node)
-        if node.op == "ConvTranspose":  # its axis 0 runs through the groups
-            groups = node.attribute("group", 1)
-            factors = np.repeat(factors.reshape(groups, -1), weight.shape[0] // groups, axis=0)
+        factors = layer.spread("outputs", scale * node.attribute("alpha", 1.0))
         if (factors != 1).any():
-            names[1] = self._put(node, 1, _scaled(weight, factors, axis))
+            names[1] = self._put(node, 1, ScaledWeight(layer.view.as_read, [factors]))
         for tensor in (tensor for follower in product.followers for tensor in follower.inputs):
             if (view := view_of(self.graph, tensor)) and len(view.tensor.uses) > 1:
                 self.absorbed.setdefault(view.tensor, []).append(node.name)
@@ -186,7 +177,7 @@ class _Folder:
         result = [node, *product.followers][-1].output.name
         self.rewrite.remove(*product.followers)
         self.absorbed.update((follower, [node.name]) for follower in product.followers)
-        if node.op == "MatMul":
+        if node.op in BARE_PRODUCTS:
             names[2] = names[2] or self._put(node, 2, _as_bias(product.shift))
             Builder(self.rewrite, node).finish("Gemm", *names, outputs=[result])
         else:
@@ -198,7 +189,7 @@ class _Folder:
         alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
         for index in (1, 0):
             if alpha != 1 and (weight := _stored(self.graph, node.inputs[index])):
-                self._put(node, index, _scaled(weight, np.array([alpha]), -1))
+                self._put(node, index, ScaledWeight(weight, [np.array([alpha])]))
                 self.rewrite.drop_attributes(node, "alpha")
                 break
         if bias := _stored(self.graph, node.input(2)):
@@ -224,18 +215,3 @@ class _Folder:
 def _as_bias(values: Array) -> Weight:
     is_row = math.prod(values.shape[:-1]) == 1
     return ArrayWeight(TensorProto.FLOAT, values.reshape(-1) if is_row else np.asarray(values))
-
-
-def _scaled(weight: Weight, factors: Array, axis: int) -> Weight:
-    """A weight times factors, which run along `axis`, or along it and the axes before it."""
-    run = math.prod(weight.shape[axis % len(weight.shape) + 1 :])  # values that share a factor
-    cycle = factors.reshape(-1).astype(np.float32)
-
-    def scale(values: Array, start: int) -> Array:
-        first, offset = divmod(start, run)
-        count = (offset + values.size + run - 1) // run
-        each = np.resize(np.roll(cycle, -first), count).repeat(run)
-        scaled: Array = values * each[offset : offset + values.size]
-        return scaled
-
-    return ConvertedWeight(weight.element, weight, scale)

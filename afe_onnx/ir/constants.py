@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from afe_onnx.ir.graph import Graph, Node, Tensor
-from afe_onnx.ir.weight import Weight
+from afe_onnx.ir.weight import Weight, transposed
 
 
 class View(NamedTuple):
@@ -17,6 +17,16 @@ class View(NamedTuple):
     def rank(self) -> int:
         """The weight's number of axes."""
         return len(self.weight.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that its reader sees."""
+        return tuple(self.weight.shape[self.stored_axis(axis)] for axis in range(self.rank))
+
+    @property
+    def as_read(self) -> Weight:
+        """The values that its reader sees."""
+        return transposed(self.weight, self.perm) if self.perm else self.weight
 
     def stored_axis(self, axis: int) -> int:
         """The axis of the stored weight that its reader sees as `axis`."""

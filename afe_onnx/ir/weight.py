@@ -173,6 +173,24 @@ class ReshapedWeight(Weight):
         return self._original.read(start, stop)
 
 
+class ScaledWeight(Weight):
+    """A weight times arrays that broadcast to its shape, computed as it streams."""
+
+    __slots__ = ("_factors", "_original")
+
+    def __init__(self, original: Weight, factors: list[Array]) -> None:
+        super().__init__(original.element, original.shape)
+        self._original, self._factors = original, [f.astype(np.float32) for f in factors]
+
+    def read(self, start: int, stop: int) -> Array:
+        row = self.size // self.shape[0]
+        first, last = start // row, -(-stop // row)
+        values = self._original.read(first * row, last * row).reshape(-1, *self.shape[1:])
+        for factor in self._factors:
+            values = values * (factor if len(factor) == 1 else factor[first:last])
+        return values.reshape(-1)[start - first * row : stop - first * row]
+
+
 class ComputedWeight(Weight):
     """Values that can only be computed all at once.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from afe_onnx.analysis.ops import MOVES, PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, MOVES, PRODUCTS
 from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan
@@ -37,7 +37,7 @@ def unshared_pairs(plan: Plan) -> Iterator[tuple[Operand, Grid]]:
     On x86 onnxruntime makes such a pair unsigned, as it does that of the first input. Without
     VNNI, unsigned times signed integers would saturate.
     """
-    for node in plan.graph.nodes_of("Gemm", "MatMul"):
+    for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
         tensor, grid = node.inputs[1], plan.grid((node, 1))
         is_shared = tensor.is_activation and len(tensor.uses) > 1 and (node, 1) in plan.operands
         if is_shared and grid and grid.element == TensorProto.INT8:
@@ -46,7 +46,7 @@ def unshared_pairs(plan: Plan) -> Iterator[tuple[Operand, Grid]]:
 
 def separated_results(plan: Plan) -> Iterator[Tensor]:
     """The float results of integer products that must not be seen to lead where they do."""
-    for node in plan.graph.nodes_of("Gemm", "MatMul"):
+    for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
         if (node, 0) in plan.operands and (_is_misfused(node, plan) or _is_widened(node, plan)):
             yield node.output
 
@@ -57,10 +57,10 @@ def _is_misfused(product: Node, plan: Plan) -> bool:
         return tensor.readers[0].output if is_next else None
 
     # With its Add a MatMul becomes a Gemm, between new Reshapes.
-    gemm = product.output if product.op == "Gemm" else next_of(product.output, "Add")
+    gemm = next_of(product.output, "Add") if product.op in BARE_PRODUCTS else product.output
     if gemm is None:
         return False
-    if product.op == "MatMul" and _is_at_risk(plan.grid((product, 0)), plan):
+    if product.op in BARE_PRODUCTS and _is_at_risk(plan.grid((product, 0)), plan):
         return True
     # Ahead of a Relu that nothing rounds, a Gemm becomes a float kernel.
     clipped = next_of(gemm, "Relu", "Clip")

@@ -48,7 +48,7 @@ def integer_format(
 
 def _fault(target: Target) -> str | None:
     for precision in filter(lambda p: p.is_integer, target.precisions):
-        if Precision.INT4 in ((kernel := target.kernel("MatMul", precision)).inputs, kernel.result):
+        if Precision.INT4 in ((kernel := target.usual_kernel(precision)).inputs, kernel.result):
             return "precisions: int4 is for weights alone; extend the target weights"
     if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:
         return "precisions: quantization needs an integer type, and may add floats"

@@ -7,6 +7,8 @@ from functools import cached_property
 
 from onnx import TensorProto
 
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import DENSE_PRODUCTS
 from afe_onnx.analysis.quantized import DEQUANTIZED, dequantizer
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
@@ -124,9 +126,16 @@ class _Writer:
     def round_operand(self, operand: Operand, grid: Grid) -> None:
         node, tensor = operand[0], tensor_at(operand)
         view = view_of(self.rewrite.graph, tensor)
-        is_matrix = view and view.rank == 2 and node.op in ("Gemm", "MatMul") and operand[1] == 1
-        if view and is_matrix and grid.axis is not None and self._is_float_product(node):
-            self.float_products.write(node, view, self.plan.weights.get(operand, view.weight), grid)
+        layer = Linear.of(self.rewrite.graph, *operand) if node.op in DENSE_PRODUCTS else None
+        if (
+            layer
+            and layer.view.rank == 2
+            and grid.axis is not None
+            and self._is_float_product(node)
+        ):
+            self.float_products.write(
+                layer, self.plan.weights.get(operand, layer.view.weight), grid
+            )
             return
         if view is None and self.grids.get(tensor) is grid:
             name = self.value(tensor, node.scope)

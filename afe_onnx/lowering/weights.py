@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import OPS
 from afe_onnx.analysis.quantized import DEQUANTIZED
 from afe_onnx.ir.constants import View
 from afe_onnx.ir.graph import Node, Tensor
@@ -25,11 +27,12 @@ class FloatProducts:
     tables: dict[tuple[Grid, Node | None], str] = field(default_factory=dict)  # by grid and owner
     _last: dict[tuple[object, ...], list[str]] = field(default_factory=dict)
 
-    def write(self, node: Node, view: View, weight: Weight, grid: Grid) -> None:
+    def write(self, layer: Linear, weight: Weight, grid: Grid) -> None:
         """Give a MatMul or a Gemm its weight."""
+        node, view = layer.node, layer.view
         rewrite, name = self.rewrite, view.tensor.name
         anchor = Tensor(name, node.scope)
-        is_flipped = view.stored_axis(node.attribute("transB", 0)) == 1
+        is_flipped = layer.stored_axes.inputs == 1
         key = weight, grid, is_flipped, node.scope
         if key in self._last:
             # The optimizer folds each Transpose into a copy; a chain, since it would merge twins.
@@ -46,8 +49,8 @@ class FloatProducts:
         rewrite.rewire(
             (node, 1), rewrite.insert(anchor, "DequantizeLinear", inputs, output, **layout)
         )
-        if node.op == "Gemm":
-            rewrite.drop_attributes(node, "transB")
+        if layer.axes.inputs == 1:
+            rewrite.drop_attributes(node, OPS[node.op].slots[1].flipped_by)
 
     def _copy(self, anchor: Tensor, source: str, grid: Grid, index: int) -> str:
         perm = [0, 1] if grid.block or index == 0 else [0]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from afe_onnx.analysis.products import times_weight
-from afe_onnx.ir.constants import View
-from afe_onnx.ir.graph import Node
+from afe_onnx.analysis.linear import Linear
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.weight import Array, ArrayWeight, Weight
 from afe_onnx.quantize.refinements import Means
@@ -22,11 +20,11 @@ def channel_means(parts: tuple[Array, Array], grids: list[Grid]) -> Means:
 
 
 def corrected_bias(
-    node: Node, view: View, rounded: Weight, bias: Weight, means: Means, scale: float | None
+    layer: Linear, rounded: Weight, bias: Weight, means: Means, scale: float | None
 ) -> Weight | None:
     """The bias plus the mean error of rounding; None unless that helps on held-back samples."""
-    exact = times_weight(means.exact, node, view, view.weight)
-    drift = exact - times_weight(means.rounded.get(scale or 0, means.exact), node, view, rounded)
+    exact = layer.applied_to(means.exact)
+    drift = exact - layer.applied_to(means.rounded.get(scale or 0, means.exact), rounded)
     if not np.square(drift[1] - drift[0]).sum() < np.square(drift[1]).sum():
         return None
     return ArrayWeight(bias.element, bias.array().astype(np.float32) + drift[0].reshape(bias.shape))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from onnx import helper
 
+from afe_onnx.analysis.linear import Linear, axes_of
 from afe_onnx.analysis.operands import bias_of, channel_axis, is_weight
 from afe_onnx.analysis.ops import PRODUCTS
 from afe_onnx.analysis.walks import scalar
@@ -102,7 +103,9 @@ class Grids:
             return self._of_range(view.tensor, precision, kernel.input_scheme)
         options = self.target.quantization
         if precision is Precision.INT4:
-            inputs = view.stored_axis(operand[0].attribute("transB", 0))
+            axes = axes_of(*operand, view.rank)
+            assert axes, "only a matrix is stored in blocks"
+            inputs = view.stored_axis(axes.inputs)
             stored, store = view._replace(perm=None), self._once(ScaleStore)
             return self._once(
                 block_grid, store, stored, 4, kernel.weight_scheme, inputs, options.block_size
@@ -155,8 +158,8 @@ class Grids:
 
     def _refine(self, product: Node, plan: Plan) -> None:
         """Give a product the weight and the bias that the refiners have found for it."""
-        grid, view = plan.grids.get((product, 1)), view_of(self.graph, product.inputs[1])
-        if grid is None or view is None:
+        grid, layer = plan.grids.get((product, 1)), Linear.of(self.graph, product)
+        if grid is None or layer is None:
             return
         if steps := self.refinements.weights.get((product.name, plan.operands[product, 1])):
             plan.weights[product, 1] = self._once(_real, grid, steps)
@@ -165,11 +168,10 @@ class Grids:
         # A bias that is itself rounded as data is, or to a 16-bit float, is left alone.
         if means and operand and bias and operand not in plan.operands:
             data = plan.grid((product, 0)) if (product, 0) in plan.operands else None
-            rounded = plan.weights.get((product, 1)) or self._once(Grid.rounded, grid, view.weight)
+            exact = layer.view.weight
+            rounded = plan.weights.get((product, 1)) or self._once(Grid.rounded, grid, exact)
             scale = float(data.scale) if data else None
-            if corrected := self._once(
-                corrected_bias, product, view, rounded, bias.weight, means, scale
-            ):
+            if corrected := self._once(corrected_bias, layer, rounded, bias.weight, means, scale):
                 plan.weights[operand] = corrected
 
     def _extent(self, tensor: Tensor) -> Extent:

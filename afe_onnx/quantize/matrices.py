@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from afe_onnx.ir.constants import View, view_of
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import PRODUCTS, UPSAMPLING
+from afe_onnx.ir.constants import View
 from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.weight import Array
@@ -25,20 +27,21 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, node: Node) -> Matrix | None:
-        """The matrix of a Conv, a Gemm or a MatMul; None if it has no such stored weight."""
-        view = view_of(graph, node.inputs[1])
-        if view is None or not view.weight.size or node.attribute("transA", 0):
+        """The matrix of a product; None if it has no such stored weight."""
+        layer = (
+            Linear.of(graph, node) if node.op in PRODUCTS and node.op not in UPSAMPLING else None
+        )
+        if (
+            layer is None
+            or layer.is_scaled
+            or (layer.view.perm if layer.is_conv else not layer.is_matrix)
+        ):
             return None
-        shape, is_alone = view.weight.shape, len(view.tensor.uses) == len(node.inputs[1].uses) == 1
-        if node.op == "Conv" and not view.perm:
-            groups = node.attribute("group", 1)
-            is_plain = is_alone and groups == 1 and view.weight.size == shape[0] * shape[1]
-            return Matrix(view, 1, shape[1] * groups, True, is_plain)
-        is_scaled = (node.attribute("alpha", 1.0), node.attribute("beta", 1.0)) != (1, 1)
-        if node.op == "Conv" or view.rank != 2 or is_scaled:
-            return None
-        depth = view.stored_axis(node.attribute("transB", 0))
-        return Matrix(view, -1, shape[depth], depth == 1, is_alone)
+        view, inputs = layer.view, layer.channels("inputs")
+        is_alone = len(view.tensor.uses) == len(node.inputs[1].uses) == 1
+        is_plain = is_alone and view.weight.size == inputs * layer.channels("outputs")
+        is_plain &= layer.groups == 1
+        return Matrix(view, layer.data_axis, inputs, layer.stored_axes.inputs == 1, is_plain)
 
     def read(self) -> Array:
         """All values, as float32 [inputs, outputs]."""

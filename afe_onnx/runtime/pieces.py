@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
+from afe_onnx.analysis.ops import CONV_PRODUCTS
 from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.rewrite import Rewrite
@@ -145,5 +146,5 @@ class _Cutter:
             [tensor.name for tensor in outputs],
             [*fed_taps, *(tensor for tensor in outputs if tensor in self.taps)],
             [tensor.name for tensor in self.live],
-            any(node.op == "Conv" and node.output.type == FLOAT32 for node in nodes),
+            any(node.op in CONV_PRODUCTS and node.output.type == FLOAT32 for node in nodes),
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import PRODUCTS, UPSAMPLING
 from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.shapes import depth_of_product
@@ -100,7 +100,7 @@ def _macs(node: Node, measured: dict[Tensor, tuple[int, ...]]) -> int:
     first, second = (t.weight.shape if t.weight else measured.get(t) for t in node.inputs[:2])
     if first is None or second is None or node.output not in measured:
         return math.prod(second or first or ())
-    if node.op == "ConvTranspose":
+    if node.op in UPSAMPLING:
         return math.prod(first) * math.prod(second[1:])
     return math.prod(measured[node.output]) * (depth_of_product(node, first, second) or 0)
 

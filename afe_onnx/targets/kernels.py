@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import DENSE_PRODUCTS, LOOKUPS, PRODUCTS
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.precision import Precision
 
@@ -110,10 +110,10 @@ def compile_kernel(
         first_scheme=options.activations,
         second_scheme=options.activations,
         weight_scheme=options.weights,
-        per_channel=options.per_channel and op != "Gather",
+        per_channel=options.per_channel and op not in LOOKUPS,
         bias=options.bias,
         requantize=options.requantize,
-        float_result=op in ("MatMul", "Gemm", "Gather"),
+        float_result=op in (*DENSE_PRODUCTS, *LOOKUPS),
     )
     for row in rows:
         if op in (row.ops or [op]) and precision in (row.precisions or [precision]):

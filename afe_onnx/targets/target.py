@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.errors import TargetError
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin
@@ -227,7 +227,7 @@ class Target:
         steps = list(self.precisions)
         is_between = {Precision.INT8, Precision.INT16} <= {*steps} and Precision.W8A16 not in steps
         if is_between and self.format.has_grids:
-            kernel = self.kernel("MatMul", Precision.INT16)
+            kernel = self.usual_kernel(Precision.INT16)
             if kernel.weights is kernel.inputs:
                 steps.insert(steps.index(Precision.INT16), Precision.W8A16)
         return tuple(steps)
@@ -239,6 +239,10 @@ class Target:
             self._kernels[op, precision] = compiled
         return self._kernels[op, precision]
 
+    def usual_kernel(self, precision: Precision) -> Kernel:
+        """The kernel of a plain matrix product, which says what a precision means here."""
+        return self.kernel(BARE_PRODUCTS[0], precision)
+
     @cached_property
     def _kernels(self) -> dict[tuple[str, Precision], Kernel]:
         return {}
@@ -246,7 +250,7 @@ class Target:
     @cached_property
     def rounds_activations(self) -> bool:
         """Whether its lowest kernels take integer activations, and not only integer weights."""
-        return self.kernel("MatMul", self.lowest).inputs.is_integer
+        return self.usual_kernel(self.lowest).inputs.is_integer
 
     @property
     def learning_steps(self) -> list[str]:

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import bias_of
-from afe_onnx.analysis.products import times_weight
+from afe_onnx.analysis.ops import BARE_PRODUCTS
 from afe_onnx.frontend.rebuild import rebuilt
-from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.rescaled import RESCALED_KEY, Rescaled, record
 from afe_onnx.ir.rewrite import Rewrite
-from afe_onnx.ir.weight import Array, ArrayWeight, Ranges, Weight
+from afe_onnx.ir.weight import Array, ArrayWeight, Ranges, ScaledWeight, Weight
 from afe_onnx.runtime.probes import Channels
 from afe_onnx.transforms.factors import choose
-from afe_onnx.transforms.regions import Region, spread, stored
+from afe_onnx.transforms.regions import Region, stored
 
 
 class Balance:
@@ -73,11 +73,9 @@ class _Editor:
         shape = (-1,) + (1,) * region.trailing
         factor, unshifted = change.factor.reshape(shape), change._replace(shift=change.shift * 0)
         for operand, side, power in region.constants:
-            weight = stored(self.graph, operand)
-            assert weight, "a region holds only stored constants"
             values = factor**power if side == "channels" else change.factor**power
             if side in ("inputs", "outputs"):
-                values = spread(operand[0], weight.shape, side, values)
+                values = self._layer(operand[0]).spread(side, values)
             self.factors.setdefault(operand, []).append(values)
         first = region.tensors.index(region.shifted[0].output) if region.shifted else None
         for index, tensor in enumerate(region.tensors):
@@ -101,12 +99,15 @@ class _Editor:
             name = self._insert(tensor, readers, "Add", -change.shift / change.factor)
             self.ranges[name] = probes[tensor].extent(change.factor, change.shift)
         for product in products:
-            view = view_of(self.graph, product.inputs[1])
-            assert view, "a region holds only products with stored weights"
-            offset = times_weight(change.shift[None], product, view, view.weight)[0]
+            offset = self._layer(product).applied_to(change.shift[None])[0]
             if bias := bias_of(self.graph, product):
                 self._offset(bias, offset)
             self.moved[product] = offset
+
+    def _layer(self, product: Node) -> Linear:
+        layer = Linear.of(self.graph, product)
+        assert layer, "a region holds only products with stored weights"
+        return layer
 
     def _offset(self, operand: Operand, values: Array) -> None:
         self.offsets[operand] = self.offsets.get(operand, 0) + values
@@ -144,7 +145,7 @@ class _Editor:
         change = self.changed.get(result.name)
         offset = (offset / change.factor if change else offset).astype(np.float32)
         added = "" if bias else rewrite.add_weight(f"{product.name}_bias", offset)
-        if product.op == "Gemm":
+        if product.op not in BARE_PRODUCTS:
             rewrite.rewire((product, 2), added or rewrite.reads((product, 2)))
             return
         bare = rewrite.fresh_name(f"{result.name}_unbiased")
@@ -168,24 +169,6 @@ class _Editor:
         shapes = [weight.shape, *(factor.shape for factor in factors)]
         keeps_shape = len(set(map(len, shapes))) == 1 and np.broadcast_shapes(*shapes) == shapes[0]
         if offset is None and keeps_shape:
-            return _ScaledWeight(weight, factors)
+            return ScaledWeight(weight, factors)
         values = (weight.array() + (0 if offset is None else offset)) * math.prod(factors, start=1)
         return ArrayWeight(TensorProto.FLOAT, np.asarray(values))
-
-
-class _ScaledWeight(Weight):
-    """A weight times arrays that broadcast to its shape, computed as it streams."""
-
-    __slots__ = ("_factors", "_original")
-
-    def __init__(self, original: Weight, factors: list[Array]) -> None:
-        super().__init__(original.element, original.shape)
-        self._original, self._factors = original, [f.astype(np.float32) for f in factors]
-
-    def read(self, start: int, stop: int) -> Array:
-        row = self.size // self.shape[0]
-        first, last = start // row, -(-stop // row)
-        values = self._original.read(first * row, last * row).reshape(-1, *self.shape[1:])
-        for factor in self._factors:
-            values = values * (factor if len(factor) == 1 else factor[first:last])
-        return values.reshape(-1)[start - first * row : stop - first * row]

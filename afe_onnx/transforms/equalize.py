@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.linear import Side
+from afe_onnx.analysis.ops import CONV_PRODUCTS
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.graph import SHAPE_READERS, Graph, Node, Tensor
@@ -16,13 +18,13 @@ from afe_onnx.ir.types import FLOAT32
 from afe_onnx.transforms.regions import (
     Constant,
     Region,
-    channel_counts,
     constant_side,
+    has_channels,
     output_constants,
+    scalable,
     stored,
 )
 
-_CONVS = ("Conv", "ConvTranspose")
 # f(x / s) = f(x) / s, for a positive s in each channel.
 _EQUIVARIANT = frozenset(
     ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu", "MaxPool")
@@ -33,13 +35,14 @@ _GATES = ("HardSigmoid", "Sigmoid")
 def equalize(graph: Graph) -> Iterator[Region]:
     """The region around each input and result of a Conv in the main graph."""
     taken: set[Tensor] = set()
-    for conv in graph.nodes_of(*_CONVS):
-        counts, weight = channel_counts(graph, conv), stored(graph, (conv, 1))
-        if conv.scope is not graph.main or counts is None or weight is None:
+    for conv in graph.nodes_of(*CONV_PRODUCTS):
+        layer = scalable(graph, conv)
+        if conv.scope is not graph.main or layer is None:
             continue
+        counts = layer.channels("inputs"), layer.channels("outputs")
         for seed, size in zip((conv.inputs[0], conv.output), counts, strict=True):
             if seed not in taken and seed.is_activation and size > 1:
-                grower = _Grower(graph, Region(1, size, len(weight.shape) - 2))
+                grower = _Grower(graph, Region(1, size, layer.view.rank - 2))
                 members = grower.grow(seed)
                 taken.update(members)
                 if grower.region.rounded:
@@ -113,7 +116,7 @@ class _Grower:
             node, index = operand
             if node in inner and tensor in self._joined_by(node):
                 takers.append(operand)
-            elif node.op in _CONVS and index == 0 and self._takes(node, 0):
+            elif node.op in CONV_PRODUCTS and index == 0 and self._takes(node, "inputs"):
                 region.constants.append(Constant((node, 1), "inputs", 1))
                 products.append(node)
                 takers.append(operand)
@@ -124,15 +127,15 @@ class _Grower:
         if products or (others and is_divided and _is_integer_result(tensor)):
             region.rounded[tensor] = products
 
-    def _takes(self, conv: Node, side: int) -> bool:
-        counts = channel_counts(self.graph, conv)
-        return conv.scope is self.graph.main and bool(counts and counts[side] == self.region.size)
+    def _takes(self, conv: Node, side: Side) -> bool:
+        is_outermost = conv.scope is self.graph.main
+        return is_outermost and has_channels(self.graph, conv, side, self.region.size)
 
     def _divide(self, tensor: Tensor, inner: set[Node]) -> bool:
         node, constants = tensor.producer, self.region.constants
         if node is None:
             return False
-        if node.op in _CONVS and self._takes(node, 1):
+        if node.op in CONV_PRODUCTS and self._takes(node, "outputs"):
             constants += output_constants(self.graph, node)
             return True
         is_affine = node.op in ("Mul", "Div") or (node.op == "Add" and node in inner)
@@ -149,4 +152,4 @@ def _is_integer_result(tensor: Tensor) -> bool:
     node = tensor.producer
     if node and node.op in ("Relu", "Clip"):
         node = node.inputs[0].producer
-    return node is not None and node.op in _CONVS
+    return node is not None and node.op in CONV_PRODUCTS

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.ops import MOVES
 from afe_onnx.analysis.roles import Role, roles
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.rescaled import Rescaled, short
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.probes import Channels
-from afe_onnx.transforms.regions import Region, stored
+from afe_onnx.transforms.regions import Region
 
 _STEPS, _WEIGHT_STEPS = 255, 127
 _COLUMNS = 256  # of a weight; enough to tell its error
@@ -124,14 +125,14 @@ def _own_gains(probe: Channels) -> Array:
 
 
 def _reader(graph: Graph, product: Node) -> _Reader:
-    weight = stored(graph, (product, 1))
-    assert weight, "a region holds only products with stored weights"
-    values, groups = weight.array(), product.attribute("group", 1)
+    layer = Linear.of(graph, product)
+    assert layer, "a region holds only products with stored weights"
+    values, groups = layer.view.as_read.array(), layer.groups
     values = values.reshape(*values.shape[:2], -1)
-    if product.op == "Conv" and groups > 1:
+    if layer.axes.inputs == 1 and groups > 1:
         squares = np.square(values).sum(2).reshape(groups, -1, values.shape[1])
         return _Reader(squares.sum(1).reshape(-1), None, 0)
-    if product.op == "Conv" or product.attribute("transB", 0):
+    if layer.axes.inputs == 1:
         values = values.swapaxes(0, 1)
     some = values[:, :: -(-values.shape[1] // _COLUMNS)]
     share = values.shape[1] / some.shape[1]

@@ -8,11 +8,12 @@ from __future__ import annotations
 import numpy as np
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.ops import CONV_PRODUCTS, UPSAMPLING
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import ArrayWeight, ConvertedWeight
-from afe_onnx.transforms.regions import channel_counts, constant_side, stored
+from afe_onnx.transforms.regions import constant_side, scalable, stored
 
 _WIDEST = 1e3  # a scale beyond it, or beyond its inverse, may be there to keep values in range
 
@@ -53,9 +54,10 @@ def _scalar_step(graph: Graph, node: Node) -> tuple[Tensor, float] | None:
 
 
 def _can_take(graph: Graph, node: Node, index: int, mul: Node) -> bool:
-    is_conv = node.op == "Conv" and index == 0 and node.scope is mul.scope
+    is_conv = node.op in CONV_PRODUCTS and node.op not in UPSAMPLING
+    is_conv &= index == 0 and node.scope is mul.scope
     # A weight with other readers would have to be stored twice.
-    return is_conv and bool(channel_counts(graph, node)) and len(node.inputs[1].uses) == 1
+    return is_conv and bool(scalable(graph, node)) and len(node.inputs[1].uses) == 1
 
 
 def _pads(conv: Node) -> bool:

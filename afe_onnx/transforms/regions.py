@@ -8,13 +8,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import numpy as np
-
+from afe_onnx.analysis.linear import Linear, Side
 from afe_onnx.analysis.operands import bias_of
+from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.types import FLOAT32
-from afe_onnx.ir.weight import Array, Weight, transposed
+from afe_onnx.ir.weight import Weight
 
 
 class Constant(NamedTuple):
@@ -52,9 +52,7 @@ class Region:
 def stored(graph: Graph, operand: Operand) -> Weight | None:
     """A float32 constant, laid out as the node reads it."""
     view = view_of(graph, operand[0].input(operand[1]))
-    if view is None or view.tensor.type != FLOAT32 or not view.weight.size:
-        return None
-    return transposed(view.weight, view.perm) if view.perm else view.weight
+    return view.as_read if view and view.tensor.type == FLOAT32 and view.weight.size else None
 
 
 def constant_side(graph: Graph, node: Node) -> int | None:
@@ -63,41 +61,25 @@ def constant_side(graph: Graph, node: Node) -> int | None:
     return indices[0] if len(indices) == 1 and (node.op != "Div" or indices == [1]) else None
 
 
-def channel_counts(graph: Graph, product: Node) -> tuple[int, int] | None:
-    """A product's input and output channels, if its weight and any bias are stored."""
-    weight, groups = stored(graph, (product, 1)), product.attribute("group", 1)
-    if weight is None or product.attribute("transA", 0) or groups < 1:
+def scalable(graph: Graph, node: Node) -> Linear | None:
+    """A product whose float32 weight and bias are stored, so that they can take factors."""
+    layer = Linear.of(graph, node) if node.op in PRODUCTS else None
+    if layer is None or layer.view.tensor.type != FLOAT32 or layer.is_scaled or layer.groups < 1:
         return None
-    if product.op == "Conv":
-        counts = weight.shape[1] * groups, weight.shape[0]
-    elif product.op == "ConvTranspose":
-        counts = weight.shape[0], weight.shape[1] * groups
-    elif len(weight.shape) == 2:
-        counts = weight.shape[0], weight.shape[1]
-        counts = counts[::-1] if product.attribute("transB", 0) else counts
-    else:
-        return None
-    is_plain = (product.attribute("alpha", 1.0), product.attribute("beta", 1.0)) == (1, 1)
-    bias = stored(graph, (product, 2))
-    is_plain &= not product.input(2).name or (bias is not None and bias.shape == (counts[1],))
-    return counts if is_plain else None
+    bias = stored(graph, (node, 2))
+    fits = not node.input(2).name or (bias and bias.shape == (layer.channels("outputs"),))
+    return layer if fits and (layer.is_conv or layer.is_matrix) else None
+
+
+def has_channels(graph: Graph, node: Node, side: Side, count: int) -> bool:
+    """Whether a node is a scalable product with so many channels on one side."""
+    layer = scalable(graph, node)
+    return layer is not None and layer.channels(side) == count
 
 
 def output_constants(graph: Graph, product: Node) -> list[Constant]:
     """What divides a product's result: its weight, and its own bias."""
     found = [Constant((product, 1), "outputs", -1)]
-    if product.op != "MatMul" and (bias := bias_of(graph, product)):
+    if product.op not in BARE_PRODUCTS and (bias := bias_of(graph, product)):
         found.append(Constant(bias, "bias", -1))
     return found
-
-
-def spread(product: Node, shape: tuple[int, ...], side: str, factors: Array) -> Array:
-    """Factors for a product's input or output channels, shaped to multiply its weight."""
-    ones = (1,) * (len(shape) - 2)
-    is_first = side == ("outputs" if product.op == "Conv" else "inputs")
-    if is_first != bool(product.attribute("transB", 0)):
-        return factors.reshape(-1, 1, *ones)
-    groups = product.attribute("group", 1)
-    by_group = factors.reshape(groups, -1)
-    rows = by_group if groups == 1 else np.repeat(by_group, shape[0] // groups, axis=0)
-    return rows.reshape(*rows.shape, *ones)

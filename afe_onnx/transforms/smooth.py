@@ -10,14 +10,16 @@ from collections.abc import Iterator
 
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.operands import bias_of
+from afe_onnx.analysis.ops import DENSE_PRODUCTS
 from afe_onnx.ir.graph import SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.transforms.regions import (
     Constant,
     Region,
-    channel_counts,
     constant_side,
+    has_channels,
     output_constants,
+    scalable,
     stored,
 )
 
@@ -30,13 +32,12 @@ def smooth(graph: Graph) -> Iterator[Region]:
     """A region for each tensor that MatMuls or Gemms of the main graph read."""
     readers: dict[Tensor, list[Node]] = {}
     for node in graph.main.nodes:
-        is_product = node.op in ("Gemm", "MatMul") and node.inputs[0].is_activation
-        if is_product and channel_counts(graph, node):
+        if node.op in DENSE_PRODUCTS and node.inputs[0].is_activation and scalable(graph, node):
             readers.setdefault(node.inputs[0], []).append(node)
     for tensor, products in readers.items():
-        counts = channel_counts(graph, products[0])
-        if counts and counts[0] > 1:
-            yield _region(graph, tensor, products, counts[0])
+        layer = scalable(graph, products[0])
+        if layer and layer.channels("inputs") > 1:
+            yield _region(graph, tensor, products, layer.channels("inputs"))
 
 
 def _region(graph: Graph, tensor: Tensor, products: list[Node], size: int) -> Region:
@@ -77,9 +78,7 @@ def _divide(
             return False
         constants = [Constant((node, index), "channels", -1)]
         region.shifted = (node, index) if adds else None
-    elif (
-        node.op in ("Gemm", "MatMul") and (channel_counts(graph, node) or (0, 0))[1] == region.size
-    ):
+    elif node.op in DENSE_PRODUCTS and has_channels(graph, node, "outputs", region.size):
         constants = output_constants(graph, node)
     elif node.op == "Mul" and index is None and not composite:  # a gate, of which one side will do
         if not any(_divide(graph, side, region, depth + 1, False) for side in node.inputs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from afe_onnx.analysis.ops import BARE_PRODUCTS
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.rewrite import Rewrite
@@ -13,7 +14,7 @@ from afe_onnx.ir.weight import Array, Weight
 def tie_weights(graph: Graph) -> Graph:
     """A MatMul whose weight is a table transposed, bit for bit, reads that table instead."""
     tables = [t for t in (n.inputs[0] for n in graph.nodes_of("Gather")) if _is_matrix(t)]
-    weights = [t for t in (n.inputs[1] for n in graph.nodes_of("MatMul")) if _is_matrix(t)]
+    weights = [t for t in (n.inputs[1] for n in graph.nodes_of(*BARE_PRODUCTS)) if _is_matrix(t)]
     rewrite = Rewrite(graph)
     for copy in dict.fromkeys(weights):
         for table in dict.fromkeys(tables):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from afe_onnx.analysis.composites.composite import constant_of, operands
-from afe_onnx.analysis.ops import ARITHMETIC, MOVES
-from afe_onnx.analysis.roles.layers import FUSED_ATTENTION, MATRIX_PRODUCTS, Layers, widths
+from afe_onnx.analysis.ops import ARITHMETIC, MATRIX_PRODUCTS, MOVES
+from afe_onnx.analysis.roles.layers import FUSED_ATTENTION, Layers, widths
 from afe_onnx.analysis.walks import scalar, source
 from afe_onnx.ir.graph import Node
 

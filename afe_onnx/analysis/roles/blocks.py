@@ -5,9 +5,8 @@ from __future__ import annotations
 from itertools import permutations
 
 from afe_onnx.analysis.composites.composite import operands
-from afe_onnx.analysis.ops import MOVES
+from afe_onnx.analysis.ops import CONVOLUTIONS, MOVES
 from afe_onnx.analysis.roles.layers import (
-    CONVOLUTIONS,
     FUSED_FEED_FORWARD,
     FUSED_RESIDUAL,
     Layers,
@@ -147,7 +146,9 @@ def _hidden_layer(
 
 
 def _may_stand_between(layers: Layers, node: Node, down: Node) -> bool:
-    if node.op == "Conv":  # with groups, as in SegFormer; among Convs that is an inverted residual
+    if (
+        node.op in CONVOLUTIONS
+    ):  # with groups, as in SegFormer; among Convs that is an inverted residual
         return down.op not in CONVOLUTIONS
     return node.op in _BETWEEN_PROJECTIONS or node in layers.activations or node in layers.norms
 

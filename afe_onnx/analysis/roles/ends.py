@@ -82,5 +82,5 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _cuts_patches(node: Node) -> bool:
-    kernel = list((stored_shape(node.input(1)) or ())[2:]) if node.op == "Conv" else []
+    kernel = list((stored_shape(node.input(1)) or ())[2:]) if widths(node) else []
     return sum(size > 1 for size in kernel) > 1 and kernel == node.attribute("strides")

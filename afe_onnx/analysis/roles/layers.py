@@ -7,29 +7,36 @@ from typing import NamedTuple
 from afe_onnx.analysis.composites import Kind, composites
 from afe_onnx.analysis.composites.composite import operands, sole_user
 from afe_onnx.analysis.flow import Flow
-from afe_onnx.analysis.ops import NORMS, PRODUCTS, RECTIFIERS, SATURATING, contrib
+from afe_onnx.analysis.linear import axes_of
+from afe_onnx.analysis.ops import (
+    ALL_PRODUCTS,
+    ATTENTIONS,
+    CONVOLUTIONS,
+    FUSED_GELUS,
+    INTEGER_PRODUCTS,
+    MATRIX_PRODUCTS,
+    NORMS,
+    RECTIFIERS,
+    SATURATING,
+    UPSAMPLING,
+    contrib,
+)
 from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
 COPIES = ("Cast", "CastLike", "Dropout", "Identity")
-CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv", *contrib("FusedConv"))
-MATRIX_PRODUCTS = ("Einsum", "Gemm", "MatMul", *contrib("FusedGemm FusedMatMul MatMulNBits"))
 FUSED_ATTENTION = (
-    "Attention",
-    *contrib("Attention DecoderAttention GroupQueryAttention MultiHeadAttention PackedAttention"),
-    *contrib("DecoderMaskedMultiHeadAttention PackedMultiHeadAttention SparseAttention"),
+    *(*ATTENTIONS, *contrib("DecoderAttention DecoderMaskedMultiHeadAttention")),
+    *contrib("PackedMultiHeadAttention SparseAttention"),
 )
 FUSED_EMBEDDING = contrib("EmbedLayerNormalization")
 FUSED_FEED_FORWARD = contrib("MoE")
 FUSED_RESIDUAL = contrib("SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization")
-_PRODUCTS = (
-    *(*PRODUCTS, *CONVOLUTIONS, *MATRIX_PRODUCTS, *FUSED_ATTENTION, *FUSED_FEED_FORWARD),
-    *("GRU", "LSTM", "RNN", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
-)
-_NORMS = (*NORMS, *FUSED_EMBEDDING, *FUSED_RESIDUAL, "LRN", *contrib("GroupNorm"))
+_PRODUCTS = (*ALL_PRODUCTS, *FUSED_ATTENTION, *INTEGER_PRODUCTS)
+_NORMS = (*NORMS, *FUSED_RESIDUAL, "LRN")
 _ACTIVATIONS = (
-    *(*RECTIFIERS, *SATURATING, "Celu", "PRelu", "ThresholdedRelu"),
-    *contrib("BiasGelu BiasSplitGelu FastGelu Gelu QuickGelu"),
+    *(*RECTIFIERS, *SATURATING, *FUSED_GELUS, *contrib("BiasSplitGelu")),
+    *("Celu", "PRelu", "ThresholdedRelu"),
 )
 
 
@@ -87,10 +94,11 @@ def widths(node: Node) -> Widths | None:
     if node.op.endswith("MatMulNBits"):
         return Widths(node.attribute("K", 0), node.attribute("N", 0))
     shape = stored_shape(node.input(1)) or ()
-    if node.op in MATRIX_PRODUCTS and len(shape) == 2:
-        return Widths(*shape[:: -1 if node.attribute("transB", 0) else 1])
-    if node.op.endswith("Conv") and len(shape) > 2 and node.attribute("group", 1) == 1:
-        return Widths(shape[1], shape[0])
+    axes = axes_of(node, 1, len(shape))
+    is_dense = node.op in MATRIX_PRODUCTS and len(shape) == 2
+    is_conv = node.op in CONVOLUTIONS and node.op not in UPSAMPLING
+    if axes and (is_dense or (is_conv and node.attribute("group", 1) == 1)):
+        return Widths(shape[axes.inputs], shape[axes.outputs])
     return None
 
 

@@ -120,7 +120,7 @@ def _precision(written: str | None, target: Target) -> Precision:
         if not fitting and _SPELLINGS.get(word) is Precision.W8A16 and target.format.has_grids:
             # Where int16 keeps 8-bit weights, the two words mean the same.
             wide = [p for p in target.ladder if p is Precision.INT16]
-            fitting = [p for p in wide if target.kernel("MatMul", p).weights is Precision.INT8]
+            fitting = [p for p in wide if target.usual_kernel(p).weights is Precision.INT8]
     if len(fitting) == 1:
         return fitting[0]
     fault = f"could be {' or '.join(fitting)}" if fitting else f"{target.name} does not have"

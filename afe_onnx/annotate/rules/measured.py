@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from afe_onnx.analysis.ops import MOVES, PRODUCTS
+from afe_onnx.analysis.ops import DENSE_PRODUCTS, MOVES, PRODUCTS
 from afe_onnx.analysis.walks import source
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.plan import Pin, pin
@@ -52,7 +52,7 @@ def huge_activations(graph: Graph, target: Target) -> Iterator[Pin]:
 
 def _coarse_inputs(graph: Graph) -> Iterator[tuple[Node, float]]:
     """The products in whose input an 8-bit grid would drown a typical row, with that row's SQNR."""
-    for node in graph.nodes_of("Gemm", "MatMul") if graph.ranges else ():
+    for node in graph.nodes_of(*DENSE_PRODUCTS) if graph.ranges else ():
         extent = graph.ranges and graph.ranges.get(node.inputs[0].name)
         if extent and extent.finite and extent.typical > 0:
             noise = (max(extent.high, 0) - min(extent.low, 0)) / 255 / math.sqrt(12)

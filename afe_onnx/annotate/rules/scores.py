@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from afe_onnx.analysis.masks import float_literals
-from afe_onnx.analysis.ops import ATTENTIONS
+from afe_onnx.analysis.ops import ATTENTIONS, OPS, Use
 from afe_onnx.analysis.scores import queries_and_keys, score_path
 from afe_onnx.analysis.walks import source, users
 from afe_onnx.ir.graph import Graph, Node
@@ -41,7 +41,7 @@ def large_scores(graph: Graph, target: Target) -> Iterator[Pin]:
 
 
 def _bias_peak(node: Node) -> float:
-    index = ATTENTIONS[node.op].bias
+    index = OPS[node.op].first(Use.BIAS)
     if index is None or not (bias := source(node.input(index)).weight):
         return 0
     values = node.attribute("qkv_hidden_sizes", [bias.size // 3])[-1]

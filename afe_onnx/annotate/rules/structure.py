@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from afe_onnx.analysis.angles import large_angles, phases
 from afe_onnx.analysis.masks import masks
-from afe_onnx.analysis.ops import ARITHMETIC, MOVES, PRODUCTS, SUMS
+from afe_onnx.analysis.ops import ARITHMETIC, DENSE_PRODUCTS, MOVES, PRODUCTS, SUMS
 from afe_onnx.analysis.shapes import reduction_depth
 from afe_onnx.analysis.squares import sums_of_squares
 from afe_onnx.analysis.vanishing import steep_at_zero
@@ -204,6 +204,6 @@ def tied_table(graph: Graph, target: Target) -> Iterator[Pin]:
     tables = {
         view.tensor for n in graph.nodes_of("Gather") if (view := view_of(graph, n.inputs[0]))
     }
-    views = ((node, view_of(graph, node.inputs[1])) for node in graph.nodes_of("Gemm", "MatMul"))
+    views = ((node, view_of(graph, node.inputs[1])) for node in graph.nodes_of(*DENSE_PRODUCTS))
     tied = (node for node, view in views if view and view.tensor in tables)
     yield from pin(tied, "it shares its weight with a table", Precision.INT8)

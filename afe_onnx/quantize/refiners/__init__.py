@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from afe_onnx.analysis.operands import bias_of, result_of
+from afe_onnx.analysis.ops import DENSE_PRODUCTS, PRODUCTS
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Node, Tensor
 from afe_onnx.ir.grid import Grid
@@ -53,8 +54,8 @@ class _Learner:
         plan, graph = self.plan, self.plan.graph
         is_explicit = self.target.quantization.percentile is not None
         probes = self._histograms() if self._uses("mse_ranges") and not is_explicit else []
-        products = [n for n in graph.main.nodes if n.op in ("Conv", "Gemm", "MatMul")]
-        dense = [n for n in products if n.op != "Conv" and (n, 0) in plan.operands]
+        products = [n for n in graph.main.nodes if n.op in PRODUCTS]
+        dense = [n for n in products if n.op in DENSE_PRODUCTS and (n, 0) in plan.operands]
         rounded = [n.inputs[0] for n in dense]
         if "coarse_results" in self.target.rules:
             rounded += (result_of(graph, n) for n in dense)

@@ -15,16 +15,14 @@ import onnx.parser
 import onnxruntime as ort
 from onnx import GraphProto, NodeProto, TensorProto
 
+from afe_onnx.analysis.ops import INTEGER_PRODUCTS
 from afe_onnx.errors import ModelError
 from afe_onnx.ir.graph import subgraphs
 from afe_onnx.runtime.runners.products import CompiledKernel, product_precisions
 from afe_onnx.runtime.runners.runner import Runner
 from afe_onnx.runtime.session import outdated
 
-INTEGER_KERNELS = frozenset(
-    {"ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"}
-    | {"QAttention", "QGemm", "QLinearConv", "QLinearMatMul"}
-)
+INTEGER_KERNELS = frozenset(op.rpartition(".")[2] for op in INTEGER_PRODUCTS)
 _KERNEL_WORDS = ("Attention", "Conv", "Gemm", "MatMul")
 _IN_ATTENTION = 5  # products: three projections, the scores and the weighted sum
 _FLOATS: dict[int, str] = {

@@ -11,11 +11,10 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from afe_onnx.analysis.ops import ALL_PRODUCTS
+from afe_onnx.analysis.ops import ALL_PRODUCTS, INTEGER_PRODUCTS
 from afe_onnx.ir.graph import Graph, Node
 
-_QUANTIZED = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
-_OPS = frozenset((*ALL_PRODUCTS, *_QUANTIZED))
+_OPS = frozenset((*ALL_PRODUCTS, *INTEGER_PRODUCTS))
 _SUFFIX = re.compile(r"/|_(?!\d)")  # MatMul_1 is another node, and not MatMul with a suffix
 
 

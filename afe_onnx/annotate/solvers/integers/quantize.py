@@ -8,6 +8,7 @@ from itertools import chain
 
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.operands import bias_of, signals
+from afe_onnx.analysis.ops import BARE_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.annotate.choices import holder_choices
 from afe_onnx.annotate.constraints import unsupported
@@ -48,7 +49,9 @@ class QuantizeSolver:
             if choice.precision is not self.target.lowest:
                 yield subject
         # Where every operator is rounded, a MatMul takes in a bias, but no mask or table.
-        for node in self.graph.nodes_of("MatMul") if self.target.quantization.round_layout else ():
+        for node in (
+            self.graph.nodes_of(*BARE_PRODUCTS) if self.target.quantization.round_layout else ()
+        ):
             if bias_of(self.graph, node) is None:
                 yield from (reader for reader in node.output.readers if reader.op == "Add")
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.composites.composite import operands
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.annotate.choices import INHERITED, holder_choices
 from afe_onnx.annotate.solvers.groups import kernel_groups
 from afe_onnx.annotate.solvers.marks.ties import tied_sites
@@ -150,7 +150,7 @@ class LayerwiseSolver:
                 continue
             site, readers = sites[0], self.site_of(sites[0]).readers
             is_bias = [r.op for r in readers] == ["Add"] and len(operands(readers[0])) == 1
-            if node.op == "MatMul" and is_bias and plan.runs_at(readers[0]) is precision:
+            if node.op in BARE_PRODUCTS and is_bias and plan.runs_at(readers[0]) is precision:
                 if site.producer not in self.holders:
                     yield site
                 site = self.computing[readers[0]][0]

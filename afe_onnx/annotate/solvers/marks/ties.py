@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from afe_onnx.analysis.flow import Flow
 from afe_onnx.analysis.operands import bias_of
+from afe_onnx.analysis.ops import BARE_PRODUCTS
 from afe_onnx.analysis.roles import Role, nodes_by_role
 from afe_onnx.annotate.solvers.groups import Groups, held_groups
 from afe_onnx.frontend.mct import has_activation_holders
@@ -37,7 +38,7 @@ def _pairs(groups: Groups) -> Iterator[tuple[Node, Node]]:
     if has_activation_holders(graph):
         for node, held in held_groups(graph, target, groups.holders).sites.items():
             yield from ((node, site.producer) for site in held if site.producer)
-    for node in graph.nodes_of("MatMul"):
+    for node in graph.nodes_of(*BARE_PRODUCTS):
         if bias := bias_of(graph, node):
             yield node, bias[0]
     if target.fuses_attention:
