@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from afe_onnx.analysis.walks import reach
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
 Passes = Callable[[Node], bool]
@@ -71,11 +72,5 @@ class Flow:
 def _reached(
     edges: Mapping[Node, list[Node]], starts: Iterable[Node], through: Passes | None
 ) -> set[Node]:
-    pending, reached = list(starts), set()
-    while pending:
-        for node in edges.get(pending.pop(), ()):
-            if node not in reached:
-                reached.add(node)
-                if through is None or through(node):
-                    pending.append(node)
-    return reached
+    firsts = (node for start in starts for node in edges.get(start, ()))
+    return set(reach(firsts, lambda n: edges.get(n, ()) if through is None or through(n) else ()))

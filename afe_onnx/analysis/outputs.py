@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from afe_onnx.analysis.ops import ALL_PRODUCTS, ATTENTIONS, DENSE_PRODUCTS, PRODUCTS
-from afe_onnx.ir.graph import SHAPE_READERS, Graph, Node, Tensor
+from afe_onnx.analysis.ops import ALL_PRODUCTS, ATTENTIONS, DENSE_PRODUCTS, LOOKUPS, PRODUCTS
+from afe_onnx.analysis.walks import reach
+from afe_onnx.ir.graph import SHAPE_READERS, Graph, Tensor
 
 _RESHAPE = ("Cast", "Dropout", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 _SCALE = ("Add", "Div", "Mul", "Sub")
@@ -48,13 +50,12 @@ def _holds_logits(graph: Graph, output: Tensor) -> bool:
 
 def _steers_attention(start: Tensor) -> bool:
     """Whether its values reach a Softmax without passing a product or a table of embeddings."""
-    pending, seen = [start], set[Node]()
-    for tensor in pending:
+
+    def onward(tensor: Tensor) -> Iterator[Tensor]:
         for node, index in tensor.uses:
-            if node.op in _ATTEND and tensor is not start:
-                return True
-            is_lookup = node.op == "Gather" and index == 1
-            if not (node in seen or is_lookup or node.op in (*ALL_PRODUCTS, *SHAPE_READERS)):
-                seen.add(node)
-                pending += node.outputs
-    return False
+            is_lookup = node.op in LOOKUPS and index == 1
+            if not is_lookup and node.op not in (*ALL_PRODUCTS, *SHAPE_READERS):
+                yield from node.outputs
+
+    reached = (tensor for tensor in reach([start], onward) if tensor is not start)
+    return any(node.op in _ATTEND for tensor in reached for node in tensor.readers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from afe_onnx.analysis.ops import MOVES, PRODUCTS
+from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
 DEQUANTIZED = "_dequantized"  # ends the name of each DequantizeLinear's result that afe writes
@@ -23,8 +24,7 @@ def is_quantized(graph: Graph) -> bool:
 
 def dequantizer(tensor: Tensor) -> Node | None:
     """The DequantizeLinear that a tensor comes from, through any layout operators; or None."""
-    while (node := tensor.producer) and node.op != "DequantizeLinear":
-        if node.op not in _KEEP_STEPS or node.inputs[0].type != tensor.type:
-            return None
-        tensor = node.inputs[0]
-    return node
+    node = origin(
+        tensor, lambda n: n.op in _KEEP_STEPS and n.inputs[0].type == tensor.type
+    ).producer
+    return node if node and node.op == "DequantizeLinear" else None

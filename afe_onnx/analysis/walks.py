@@ -1,8 +1,13 @@
-"""Walks that the rules share. They see through Identity and Casts between floats."""
+"""The walks over a graph.
+
+`reach`, `origin` and `reads` are the general ones. The others are written with them, and see
+through Identity and Casts between floats.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from onnx import TensorProto
 
@@ -17,6 +22,45 @@ _TRANSPARENT = ("Cast", "CastLike", "Identity")
 _NOT_REAL = (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 
 
+T = TypeVar("T")
+Through = Callable[[Node], object]  # whether a walk goes on past a node
+
+
+def reach(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """The starts and all that `onward` leads to, each once, the nearest first."""
+    seen = dict.fromkeys(starts)
+    pending = list(seen)
+    for item in pending:
+        yield item
+        for following in onward(item):
+            if following not in seen:
+                seen[following] = None
+                pending.append(following)
+
+
+def origin(tensor: Tensor, through: Through) -> Tensor:
+    """Walk back along first inputs, for as long as `through` accepts the producer."""
+    while (node := tensor.producer) and through(node):
+        tensor = node.inputs[0]
+    return tensor
+
+
+def reads(tensor: Tensor, through: Through) -> list[Operand]:
+    """The operands that read a tensor's values, past each node that `through` accepts.
+
+    Such a node passes its first input on. Shape and Size read no values.
+    """
+    pending, found = [tensor], []
+    for current in pending:
+        for operand in current.uses:
+            node = operand[0]
+            if operand[1] == 0 and through(node):
+                pending += node.outputs
+            elif node.op not in SHAPE_READERS:
+                found.append(operand)
+    return found
+
+
 def is_float(tensor: Tensor) -> bool:
     """Whether it holds float32, float16 or bfloat16."""
     return precision_of(tensor.type) is not None
@@ -28,22 +72,12 @@ def _is_transparent(node: Node) -> bool:
 
 def source(tensor: Tensor) -> Tensor:
     """The tensor that this one is a copy of, through Identity and Casts between floats."""
-    while (node := tensor.producer) and node.op in _TRANSPARENT and _is_transparent(node):
-        tensor = node.inputs[0]
-    return tensor
+    return origin(tensor, _is_transparent)
 
 
 def uses(tensor: Tensor) -> list[Operand]:
     """The operands that read a tensor's values, or a copy of them. Shape and Size read none."""
-    pending, found = [tensor], []
-    for current in pending:
-        for operand in current.uses:
-            node = operand[0]
-            if node.op in _TRANSPARENT and _is_transparent(node):
-                pending += node.outputs if operand[1] == 0 else ()
-            elif node.op not in SHAPE_READERS:
-                found.append(operand)
-    return found
+    return [use for use in reads(tensor, _is_transparent) if not _is_transparent(use[0])]
 
 
 def users(tensor: Tensor) -> list[Node]:
@@ -51,11 +85,20 @@ def users(tensor: Tensor) -> list[Node]:
     return [node for node, _ in uses(tensor)]
 
 
+def constant_readers(
+    constants: Iterable[Tensor], counts: Callable[[Tensor], bool] = lambda tensor: True
+) -> Iterator[Node]:
+    """The nodes that read these constants, or constants made of them, as far as those count."""
+
+    def made_of(tensor: Tensor) -> Iterator[Tensor]:
+        return (t for node in tensor.readers for t in node.outputs if t.is_static and counts(t))
+
+    return (node for t in reach(filter(counts, constants), made_of) for node in t.readers)
+
+
 def scalar(tensor: Tensor) -> float | None:
     """The value of a constant whose entries are all equal, or None for any other tensor."""
-    while tensor.producer and tensor.producer.op in _TRANSPARENT:
-        tensor = tensor.producer.inputs[0]
-    weight = literal(tensor)
+    weight = literal(origin(tensor, lambda node: node.op in _TRANSPARENT))
     if weight is None or not 0 < weight.size <= 4096 or weight.element in _NOT_REAL:
         return None
     low, high, finite, _ = weight.extent

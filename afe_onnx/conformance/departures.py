@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.walks import origin
 from afe_onnx.annotate.solvers.marks.existing import existing_marks
 from afe_onnx.annotate.solvers.marks.inherit import inherit
 from afe_onnx.frontend import index_model
@@ -72,9 +73,7 @@ def _held(plan: Plan, graph: Graph) -> Iterator[tuple[Tensor, Precision]]:
     """Each tensor that the plan rounds, found in the output through the node that makes it."""
     nodes = graph.fact(nodes_by_name)
     for site in plan.held:
-        tensor = site
-        while tensor.producer in plan.graph.holders:
-            tensor = tensor.producer.inputs[0]
+        tensor = origin(site, plan.graph.holders.get)
         maker = tensor.producer
         # Such a holder rounds a branch of its own, and not the node's result.
         is_apart = site is not tensor and (len(tensor.uses) > 1 or tensor in plan.grids)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx
 
+from afe_onnx.analysis.walks import reach
 from afe_onnx.errors import ModelError, first_line
 from afe_onnx.frontend.index import index_model
 from afe_onnx.frontend.rebuild import Absorbed, successor
-from afe_onnx.ir.graph import Graph, Node, Tensor
+from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.rewrite import Rewrite
 
 ONNX_FAILURES = (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError)
@@ -44,10 +46,8 @@ def with_functions_inlined(graph: Graph) -> Graph:
 
 
 def _inlined_body(call: Node, before: Graph, after: Graph) -> list[Node]:
-    body: dict[Node, None] = {}
-    stack: list[Tensor] = [after.tensors[t.name] for t in call.outputs if t.name in after.tensors]
-    while stack:
-        if (node := stack.pop().producer) and node not in body:
-            body[node] = None
-            stack += (tensor for tensor in node.inputs if tensor.name not in before.tensors)
-    return list(body)
+    def feeding(node: Node) -> Iterator[Node]:
+        return (t.producer for t in node.inputs if t.producer and t.name not in before.tensors)
+
+    results = (after.tensors[t.name] for t in call.outputs if t.name in after.tensors)
+    return list(reach((t.producer for t in results if t.producer), feeding))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from afe_onnx.analysis.operands import channel_axis, signals
+from afe_onnx.analysis.walks import origin
 from afe_onnx.errors import ModelError, first_line
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import SHAPE_READERS, Graph, Tensor
@@ -80,9 +81,7 @@ class _Carriers:
         """The name that carries each encoding of each tensor. Its readers are rewired to it."""
         for place in sorted(self.roundings, key=lambda place: not isinstance(place, Tensor)):
             view = view_of(self.graph, tensor_at(place))
-            tensor = view.tensor if view else tensor_at(place)
-            while (holder := tensor.producer) in self.graph.holders:
-                tensor = holder.inputs[0]
+            tensor = view.tensor if view else origin(tensor_at(place), self.graph.holders.get)
             if (key := (tensor, self.roundings[place])) not in self.names:
                 self.names[key] = self._carrier(tensor, place, view)
             name = self.names[key]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from afe_onnx.analysis.masks import masks
 from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.walks import origin
 from afe_onnx.annotate.solvers.marks.existing import is_annotated, recorded_build
 from afe_onnx.annotate.solvers.marks.inherit import InheritSolver
 from afe_onnx.frontend.mct import has_activation_holders
@@ -72,12 +73,12 @@ def read_layers(
         holders = {t.name: node for node in original.holders for t in (node.inputs[0], node.output)}
         grids = Grids(original, target)
 
+        def hides_holder(node: Node) -> bool:
+            passes = node in marks or node.op in target.operators.layout
+            return passes and all(tensor.name not in holders for tensor in node.outputs)
+
         def grid_of(tensor: Tensor, precision: Precision) -> Grid | None:
-            while tensor.name not in holders and (node := tensor.producer):
-                if node not in marks and node.op not in target.operators.layout:
-                    break
-                tensor = node.inputs[0]
-            holder = holders.get(tensor.name)
+            holder = holders.get(origin(tensor, hides_holder).name)
             return grids.of_holder(holder, precision) if holder else None
 
         return Reading(plan, _of_layers(plan, Grids(graph, target), grid_of), marks)

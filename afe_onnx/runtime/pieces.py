@@ -8,6 +8,7 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from afe_onnx.analysis.ops import CONV_PRODUCTS
+from afe_onnx.analysis.walks import reach
 from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.rewrite import Rewrite
@@ -112,14 +113,9 @@ class _Cutter:
 
     def constants_of(self, nodes: Iterable[Node]) -> tuple[list[Node], list[Tensor]]:
         """The nodes that make the constants which these read, and all of those constants."""
-        found = [t for node in nodes for t in self.reads[node] if t in self.constant]
-        found, makers = list(dict.fromkeys(found)), set[Node]()
-        seen = set(found)
-        for tensor in found:
-            if tensor.producer and tensor.producer not in makers:
-                makers.add(tensor.producer)
-                found += (t for t in self.reads[tensor.producer] if t not in seen)
-                seen.update(self.reads[tensor.producer])
+        read = (t for node in nodes for t in self.reads[node] if t in self.constant)
+        found = list(reach(read, lambda t: self.reads[t.producer] if t.producer else ()))
+        makers = {tensor.producer for tensor in found if tensor.producer}
         return sorted(makers, key=lambda node: node.position), found
 
     def piece(self, nodes: list[Node], fed_taps: list[Tensor]) -> Piece:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from afe_onnx.ir.graph import Graph, Tensor
+from afe_onnx.analysis.walks import origin
+from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Ranges
 from afe_onnx.runtime.calibrate import measure
@@ -18,7 +19,7 @@ _KEEP_RANGE = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose
 def measure_beside(graph: Graph, others: Sequence[Probe], runs: Runs) -> Ranges:
     """Feed `others`, and return all ranges. Tensors in subgraphs take a second run."""
     tensors = [t for t in graph.tensors.values() if t.type == FLOAT32 and t.weight is None]
-    origins = {tensor: _origin(tensor) for tensor in tensors}
+    origins = {tensor: origin(tensor, lambda node: node.op in _KEEP_RANGE) for tensor in tensors}
     constant = graph.fact(constant_tensors)
     hidden = (t for t in origins.values() if t.scope.owner or (t in constant and not t.weight))
     is_whole = not any(hidden)
@@ -30,9 +31,3 @@ def measure_beside(graph: Graph, others: Sequence[Probe], runs: Runs) -> Ranges:
         t.name: o.weight.extent if o.weight else probes[o].extent for t, o in origins.items()
     }
     return {name: extent for name, extent in extents.items() if extent}
-
-
-def _origin(tensor: Tensor) -> Tensor:
-    while tensor.producer and tensor.producer.op in _KEEP_RANGE:
-        tensor = tensor.producer.inputs[0]
-    return tensor

@@ -15,6 +15,7 @@ import numpy as np
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.ops import MOVES
 from afe_onnx.analysis.roles import Role, roles
+from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.rescaled import Rescaled, short
 from afe_onnx.ir.weight import Array
@@ -75,9 +76,7 @@ def _rows_to_trust(graph: Graph, region: Region) -> int:
     A norm's channels are steady. Behind an activation most are silent on any one row, and one
     that has not fired yet would be clipped once the range has shrunk.
     """
-    node = next(iter(region.rounded)).producer
-    while node and node.op in MOVES:
-        node = node.inputs[0].producer
+    node = origin(next(iter(region.rounded)), lambda node: node.op in MOVES).producer
     is_steady = node is not None and Role.NORM in graph.fact(roles).get(node, ())
     return _ROWS_UNCHECKED if is_steady else max(_ROWS_UNCHECKED, region.size)
 

@@ -14,7 +14,7 @@ from afe_onnx.analysis.composites.composite import (
     sole_user,
 )
 from afe_onnx.analysis.squares import OF_SQUARES, is_square
-from afe_onnx.analysis.walks import scalar, source, users
+from afe_onnx.analysis.walks import origin, scalar, source, users
 from afe_onnx.ir.constants import literal
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
@@ -205,8 +205,7 @@ def _is_vector(constant: Tensor) -> bool:
 
 
 def _axes(reduction: Node) -> tuple[int, ...] | None:
-    given = source(reduction.input(1))
-    while given.producer and given.producer.op in ("Cast", "Identity", "Reshape", "Unsqueeze"):
-        given = given.producer.inputs[0]
+    copies = ("Cast", "CastLike", "Identity", "Reshape", "Unsqueeze")
+    given = origin(reduction.input(1), lambda node: node.op in copies)
     axes = given.weight.array().ravel().tolist() if given.weight else reduction.attribute("axes")
     return tuple(axes) if axes else None

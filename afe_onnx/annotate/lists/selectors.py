@@ -14,10 +14,11 @@ from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.flow import Flow
 from afe_onnx.analysis.roles import Role, nodes_by_role
 from afe_onnx.analysis.roles.unrounded import is_rounding
+from afe_onnx.analysis.walks import constant_readers
 from afe_onnx.annotate.lists.names import Names
 from afe_onnx.annotate.lists.parse import MAX_LINE, unquoted
 from afe_onnx.errors import PromoteListError, nearest
-from afe_onnx.ir.graph import Graph, Node
+from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.plan import Subject
 
 _MOST_AMPERSANDS = 8  # inside one name
@@ -168,17 +169,10 @@ def _common(terms: list[_Term], selections: list[list[Subject]]) -> list[Subject
 
 def _nodes_of(subjects: Iterable[Subject]) -> set[Node]:
     """Subjects as nodes: a weight means its readers, and another tensor its producer."""
-    nodes: set[Node] = set()
-    pending = list(subjects)
-    seen = set(pending)
-    for subject in pending:
-        if isinstance(subject, Node):
-            nodes.add(subject)
-        elif subject.is_static:
-            for reader in subject.readers:
-                nodes.add(reader)
-                pending += (t for t in reader.outputs if t.is_static and t not in seen)
-                seen.update(reader.outputs)
-        elif subject.producer:
-            nodes.add(subject.producer)
-    return nodes
+    nodes, constants = set[Node](), []
+    for subject in subjects:
+        if isinstance(subject, Tensor) and subject.is_static:
+            constants.append(subject)
+        elif node := subject if isinstance(subject, Node) else subject.producer:
+            nodes.add(node)
+    return nodes.union(constant_readers(constants))

@@ -14,6 +14,7 @@ from afe_onnx.analysis.vanishing import steep_at_zero
 from afe_onnx.analysis.walks import (
     downstream,
     is_float,
+    reach,
     scalar,
     source,
     upstream,
@@ -116,17 +117,16 @@ def loop_accumulator(graph: Graph, target: Target) -> Iterator[Pin]:
 
 
 def _additions_between(start: Tensor, end: Tensor) -> list[Node]:
-    nodes: dict[Node, None] = {}
-    pending, reaches_start = [end], False
-    for tensor in pending:
-        reaches_start |= tensor is start
+    def addition(tensor: Tensor) -> Node | None:
         node = tensor.producer
-        if node is None or node in nodes or node.scope is not start.scope:
-            continue
-        if node.op in ("Add", "Sub", "Sum"):
-            nodes[node] = None
-            pending += map(source, node.inputs)
-    return list(nodes) if reaches_start else []
+        return (
+            node
+            if node and node.scope is start.scope and node.op in ("Add", "Sub", "Sum")
+            else None
+        )
+
+    terms = list(reach([end], lambda t: map(source, node.inputs) if (node := addition(t)) else ()))
+    return list(filter(None, map(addition, terms))) if start in terms else []
 
 
 def exact_ancestors(graph: Graph, target: Target) -> Iterator[Pin]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.ops import RECTIFIERS, SATURATING
 from afe_onnx.analysis.roles.unrounded import unrounded
+from afe_onnx.analysis.walks import constant_readers
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.plan import Choice, Limit, Rank, Subject
@@ -81,15 +82,8 @@ class Groups:
 
     def _reading(self, constants: list[Tensor]) -> list[Tensor]:
         """The sites of the layers that read these constants, or constants made of them."""
-        pending = list(constants)
-        sites: list[Tensor] = []
-        seen = set(pending)
-        for tensor in pending:
-            for reader in tensor.readers if "float" in tensor.type else ():
-                sites += self.sites.get(reader, ())
-                pending += (t for t in reader.outputs if t.is_static and t not in seen)
-                seen.update(reader.outputs)
-        return sites
+        readers = constant_readers(constants, lambda tensor: "float" in tensor.type)
+        return [site for reader in readers for site in self.sites.get(reader, ())]
 
 
 def held_groups(graph: Graph, target: Target, holders: Container[Node]) -> Groups:

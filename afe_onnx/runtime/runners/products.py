@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from afe_onnx.analysis.ops import ALL_PRODUCTS, INTEGER_PRODUCTS
+from afe_onnx.analysis.walks import reach
 from afe_onnx.ir.graph import Graph, Node
 
 _OPS = frozenset((*ALL_PRODUCTS, *INTEGER_PRODUCTS))
@@ -62,13 +63,9 @@ def _node_in(label: str, known: dict[str, Node]) -> Node | None:
 
 def _products_before(starts: list[Node], settled: Container[Node]) -> Iterator[Node]:
     """The products upstream, nearest first. The walk ends at those that are settled."""
-    pending, seen = list(starts), set(starts)
-    for node in pending:
-        if node in settled and node not in starts:
-            continue
-        if is_product(node) and node not in settled:
-            yield node
-        for tensor in node.inputs:
-            if tensor.producer and not tensor.is_static and tensor.producer not in seen:
-                seen.add(tensor.producer)
-                pending.append(tensor.producer)
+
+    def feeding(node: Node) -> Iterator[Node]:
+        inputs = node.inputs if node not in settled or node in starts else ()
+        return (tensor.producer for tensor in inputs if tensor.producer and not tensor.is_static)
+
+    return (node for node in reach(starts, feeding) if is_product(node) and node not in settled)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
+from afe_onnx.analysis.ops import CONV_PRODUCTS, UPSAMPLING
+from afe_onnx.analysis.walks import origin
 from afe_onnx.errors import DataError
 from afe_onnx.ir.graph import Node, Tensor
 from afe_onnx.ir.weight import Array
@@ -106,7 +108,11 @@ class _Decoder:
         pending, seen = [(tensor, True)], set()
         for current, is_planar in pending:  # the shape does not tell, but the first Conv does
             for node in current.readers:
-                if node.op == "Conv" and (channels := _channels_read(node)) in _MODES:
+                if (
+                    node.op in CONV_PRODUCTS
+                    and node.op not in UPSAMPLING
+                    and (channels := _channels_read(node)) in _MODES
+                ):
                     return is_planar, channels
                 is_turn = node.op == "Transpose" and node.attribute("perm") == [0, 3, 1, 2]
                 if (is_turn or node.op in _KEEP_LAYOUT) and node not in seen:
@@ -181,9 +187,8 @@ class _Decoder:
 
 
 def _channels_read(conv: Node) -> int:
-    weights = conv.input(1)
-    while weights.weight is None and weights.producer and weights.producer.inputs:
-        weights = weights.producer.inputs[0]  # through a holder, a Cast or a DequantizeLinear
+    # Through a holder, a Cast or a DequantizeLinear.
+    weights = origin(conv.input(1), lambda node: node.inputs and not node.output.weight)
     shape = weights.weight.shape if weights.weight else ()
     return shape[1] * int(conv.attribute("group", 1)) if len(shape) == 4 else 0
 

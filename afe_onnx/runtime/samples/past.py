@@ -9,7 +9,7 @@ import numpy as np
 
 from afe_onnx.analysis.ops import MOVES
 from afe_onnx.analysis.shapes import shapes
-from afe_onnx.analysis.walks import crossings, is_float, source
+from afe_onnx.analysis.walks import crossings, is_float, reach, source
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.samples.inputs import Dims, Input
@@ -75,14 +75,12 @@ def _grows_cache(graph: Graph, concat: Node) -> bool:
 
 def _moved_to(graph: Graph, start: Tensor) -> Iterator[Operand]:
     """The operands that a tensor's values reach, only moved, in subgraphs too."""
-    pending, seen = [start], {start}
-    for tensor in pending:
-        for node, index in tensor.uses:
-            yield node, index
-            onward = node.outputs if node.op in MOVES else graph.fact(crossings).get((node, index))
-            fresh = [each for each in onward or () if each not in seen]
-            seen.update(fresh)
-            pending += fresh
+
+    def onward(tensor: Tensor) -> Iterator[Tensor]:
+        for use in tensor.uses:
+            yield from use[0].outputs if use[0].op in MOVES else graph.fact(crossings).get(use, ())
+
+    return (use for tensor in reach([start], onward) for use in tensor.uses)
 
 
 def _head_size(graph: Graph, node: Node) -> int:

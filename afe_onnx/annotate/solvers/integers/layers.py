@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.operands import signals
 from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.walks import origin, reads
 from afe_onnx.annotate.solvers.groups import Groups
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.ir.constants import view_of
-from afe_onnx.ir.graph import SHAPE_READERS, Node, Operand, Tensor
+from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.plan import Limit, tensor_at
 from afe_onnx.ir.types import precision_of
 
@@ -98,19 +99,11 @@ class Layers:
 
     def origin(self, tensor: Tensor) -> Tensor:
         """The tensor that this one comes from, through any layout operators."""
-        while tensor.producer and self.groups.passes(tensor.producer):
-            tensor = tensor.producer.inputs[0]
-        return tensor
+        return origin(tensor, self.groups.passes)
 
-    def readers(self, tensor: Tensor) -> Iterator[Operand]:
+    def readers(self, tensor: Tensor) -> list[Operand]:
         """The operands that read a tensor's values, looking through any layout operators."""
-        pending = [tensor]
-        for current in pending:
-            for node, index in current.uses:
-                if self.groups.passes(node) and index == 0:
-                    pending += node.outputs
-                elif node.op not in SHAPE_READERS:
-                    yield node, index
+        return reads(tensor, self.groups.passes)
 
     def has_range(self, tensor: Tensor) -> bool:
         """Whether a tensor has a range to make a grid from.

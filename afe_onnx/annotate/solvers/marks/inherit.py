@@ -9,6 +9,7 @@ from itertools import chain
 
 from afe_onnx.analysis.masks import masks
 from afe_onnx.analysis.ops import ATTENTIONS
+from afe_onnx.analysis.walks import origin
 from afe_onnx.annotate.choices import INHERITED, INHERITS, holder_choices, lowest_by_default
 from afe_onnx.annotate.lists.names import recorded_layers
 from afe_onnx.annotate.solvers.groups import fused_groups, held_groups
@@ -127,9 +128,7 @@ class InheritSolver:
         return self.groups.layers()
 
     def _unheld(self, site: Tensor) -> Tensor:
-        while site.producer in self.holders:
-            site = site.producer.inputs[0]
-        return site
+        return origin(site, self.holders.__contains__)
 
     def _hold_input(self, tensor: Tensor, choice: Choice, starts: Inherited, plan: Plan) -> None:
         """Let a model's input start as int8 or unknown, since it cannot take a mark."""

@@ -8,6 +8,7 @@ from itertools import chain
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.composites.composite import operands
 from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
+from afe_onnx.analysis.walks import origin
 from afe_onnx.annotate.choices import INHERITED, holder_choices
 from afe_onnx.annotate.solvers.groups import kernel_groups
 from afe_onnx.annotate.solvers.marks.ties import tied_sites
@@ -173,9 +174,7 @@ class LayerwiseSolver:
 
     def unheld(self, tensor: Tensor) -> Tensor:
         """The tensor ahead of any holders and marks."""
-        while tensor.producer in self.holding:
-            tensor = tensor.producer.inputs[0]
-        return tensor
+        return origin(tensor, self.holding.__contains__)
 
 
 def made(plan: Plan, tensor: Tensor) -> Precision | None:
