@@ -72,7 +72,7 @@ def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]
 def _obstacle(graph: Graph, node: Node, target: Target, precision: Precision) -> str | None:
     kernel = target.kernel(node.op, precision)
     view = view_of(graph, node.input(1))
-    if kernel.weights is Precision.INT4 and view and (view.rank != 2 or node.op in CONVOLUTIONS):
+    if kernel.weights.needs_blocks and view and (view.rank != 2 or node.op in CONVOLUTIONS):
         return "a weight that is no matrix"
     has_integer_bias = kernel.bias == "int32" and kernel.inputs.is_integer
     if node.op not in BARE_PRODUCTS and has_integer_bias and (operand := bias_of(graph, node)):

@@ -13,15 +13,6 @@ from onnx import TensorProto
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.weight import Array, ConvertedWeight, Weight
 
-_STORAGE = {  # by bits, and whether it is signed
-    (4, True): TensorProto.INT4,
-    (4, False): TensorProto.UINT4,
-    (8, True): TensorProto.INT8,
-    (8, False): TensorProto.UINT8,
-    (16, True): TensorProto.INT16,
-    (16, False): TensorProto.UINT16,
-    (32, True): TensorProto.INT32,
-}
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
 
@@ -60,20 +51,20 @@ class Grid:
 
     @property
     def precision(self) -> Precision:
-        """The narrowest precision that stores it. Only a grid in blocks can be int4."""
-        return Precision.INT4 if self.storage_bits == 4 else Precision.integer(self.bits)
+        """The narrowest precision that stores it. A bias is wider than any."""
+        return Precision.integer(self.bits, bool(self.block))
 
     @property
     def storage_bits(self) -> int:
         """The width of the type in which its integers are stored."""
-        if self.block and self.bits <= 4:
-            return 4
-        return 8 if self.bits <= 8 else 16 if self.bits <= 16 else 32
+        return self.precision.bits if self.bits <= self.precision.bits else 32
 
     @property
     def element(self) -> int:
         """The ONNX type in which its integers are stored."""
-        return _STORAGE[self.storage_bits, self.low < 0 or self.storage_bits == 32]
+        if self.storage_bits == 32:
+            return TensorProto.INT32
+        return self.precision.element if self.low < 0 else self.precision.unsigned_element
 
     @property
     def dtype(self) -> np.dtype[Any]:

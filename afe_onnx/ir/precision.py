@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -63,10 +63,33 @@ class Precision(StrEnum):
         """The least positive value with full accuracy; devices may flush what lies below."""
         return _FACTS[self].smallest
 
+    @cached_property
+    def unsigned_element(self) -> int:
+        """The ONNX type of its integers where none is negative."""
+        return _FACTS[self].unsigned
+
+    @cached_property
+    def steps(self) -> int:
+        """How many steps lie between its least and its greatest integer."""
+        return (1 << self.bits) - 1
+
+    @cached_property
+    def needs_blocks(self) -> bool:
+        """Whether it is so coarse that it serves weights alone, with a scale for each block."""
+        return self.bits < 8
+
+    @cached_property
+    def opset(self) -> int:
+        """The first opset in which DequantizeLinear reads it."""
+        return _FACTS[self].opset
+
     @staticmethod
-    def integer(bits: int) -> Precision:
-        """int8 for up to 8 bits, and int16 for more."""
-        return Precision.INT8 if bits <= 8 else Precision.INT16
+    @cache
+    def integer(bits: int, in_blocks: bool = False) -> Precision:
+        """The narrowest integer type with room for so many bits, or else the widest."""
+        types = [p for p in Precision if p.is_integer and p is p.activations]
+        fitting = (p for p in types if p.bits >= bits and (in_blocks or not p.needs_blocks))
+        return next(fitting, types[-1])
 
 
 class _Facts(NamedTuple):
@@ -74,13 +97,15 @@ class _Facts(NamedTuple):
     bits: int
     largest: float
     smallest: float
+    unsigned: int = 0
+    opset: int = 0
 
 
 _FACTS = {
-    Precision.INT4: _Facts(TensorProto.INT4, 4, 7, 1),
-    Precision.INT8: _Facts(TensorProto.INT8, 8, 127, 1),
-    Precision.W8A16: _Facts(TensorProto.INT16, 16, 32767, 1),
-    Precision.INT16: _Facts(TensorProto.INT16, 16, 32767, 1),
+    Precision.INT4: _Facts(TensorProto.INT4, 4, 7, 1, TensorProto.UINT4, 21),
+    Precision.INT8: _Facts(TensorProto.INT8, 8, 127, 1, TensorProto.UINT8, 10),
+    Precision.W8A16: _Facts(TensorProto.INT16, 16, 32767, 1, TensorProto.UINT16, 21),
+    Precision.INT16: _Facts(TensorProto.INT16, 16, 32767, 1, TensorProto.UINT16, 21),
     Precision.BFLOAT16: _Facts(TensorProto.BFLOAT16, 16, (2 - 2**-7) * 2.0**127, 2.0**-126),
     Precision.FLOAT16: _Facts(TensorProto.FLOAT16, 16, 65504, 2.0**-14),
     Precision.FLOAT32: _Facts(TensorProto.FLOAT, 32, (2 - 2**-23) * 2.0**127, 2.0**-126),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -102,12 +102,16 @@ class Weight(ABC):
         return self.read(0, self.size).reshape(self.shape)
 
     def packed(self, start: int, stop: int) -> Array:
-        """A range of values as the bytes that a file holds. For 4-bit types, `start` is even."""
+        """A range of values as the bytes that a file holds. `start` lies at the start of a byte."""
         data = np.ascontiguousarray(self.read(start, stop)).view(np.uint8)
-        if bits_of(self.element) != 4:
+        if (bits := bits_of(self.element)) not in (2, 4):
             return data
-        pairs = np.append(data, np.zeros(data.size % 2, np.uint8)).reshape(-1, 2)
-        return np.asarray(pairs[:, 0] & 15 | pairs[:, 1] << 4)
+        columns = (
+            np.append(data, np.zeros(-data.size % (8 // bits), np.uint8)).reshape(-1, 8 // bits).T
+        )
+        return reduce(
+            np.bitwise_or, ((c & (1 << bits) - 1) << bits * i for i, c in enumerate(columns))
+        )
 
     def spans(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """The start and stop of each chunk. Their lengths are multiples of `multiple`."""

@@ -27,7 +27,7 @@ MAP_KEY = "afe.layer_map"  # in the model's metadata: it has a map, with this su
 
 
 def _fault(target: Target) -> str | None:
-    if {Precision.INT4, Precision.W8A16} & {*target.precisions}:
+    if any(p.needs_blocks or p.weights is not p for p in target.precisions):
         return "precisions: a map of layers cannot say int4 or w8a16"
     return None
 

@@ -9,7 +9,6 @@ from afe_onnx.annotate.solvers.marks.existing import BUILD_KEY, existing_marks, 
 from afe_onnx.annotate.solvers.marks.inherit import InheritSolver
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Constraints, Plan
-from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.lowering.marked import read_marks, roundings_under_marks
@@ -18,7 +17,7 @@ from afe_onnx.targets.target import Target
 
 
 def _fault(target: Target) -> str | None:
-    if {Precision.INT4, Precision.W8A16} & {*target.precisions}:
+    if any(p.needs_blocks or p.weights is not p for p in target.precisions):
         return "precisions: a mark cannot say int4 or w8a16"
     return None
 

@@ -17,12 +17,13 @@ from afe_onnx.analysis.ops import MOVES
 from afe_onnx.analysis.roles import Role, roles
 from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.graph import Graph, Node, Tensor
+from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rescaled import Rescaled, short
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.probes import Channels
 from afe_onnx.transforms.regions import Region
 
-_STEPS, _WEIGHT_STEPS = 255, 127
+_STEPS, _WEIGHT_STEPS = Precision.INT8.steps, Precision.INT8.largest
 _COLUMNS = 256  # of a weight; enough to tell its error
 _FLOORS = (0, 0.5, 0.9)  # the share of the channels that keep their range
 _POWERS = (0.25, 0.5, 0.75, 1)

@@ -18,10 +18,9 @@ from afe_onnx.targets.target import Target
 
 _SUGGESTED_ERRORS = 20  # looking for near names is slow
 _SPELLINGS = {
-    **{f"{p}{bits}": Precision(f"int{bits}") for p in ("i", "int", "uint") for bits in (8, 16)},
+    **{p.replace("int", s): p for s in ("i", "int", "uint") for p in Precision if "int" in p},
     **{f"{p}{bits}": Precision(f"float{bits}") for p in ("f", "fp", "float") for bits in (16, 32)},
     **dict.fromkeys(("bf16", "bfp16", "bfloat16"), Precision.BFLOAT16),
-    **dict.fromkeys(("i4", "int4", "uint4"), Precision.INT4),
     **dict.fromkeys(("w8a16", "a16w8"), Precision.W8A16),
     "w8a8": Precision.INT8,
     "w16a16": Precision.INT16,

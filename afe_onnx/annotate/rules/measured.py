@@ -55,7 +55,9 @@ def _coarse_inputs(graph: Graph) -> Iterator[tuple[Node, float]]:
     for node in graph.nodes_of(*DENSE_PRODUCTS) if graph.ranges else ():
         extent = graph.ranges and graph.ranges.get(node.inputs[0].name)
         if extent and extent.finite and extent.typical > 0:
-            noise = (max(extent.high, 0) - min(extent.low, 0)) / 255 / math.sqrt(12)
+            noise = (
+                (max(extent.high, 0) - min(extent.low, 0)) / Precision.INT8.steps / math.sqrt(12)
+            )
             if (sqnr := 20 * math.log10(extent.typical / noise)) < LEAST_SQNR_DB:
                 yield node, sqnr
 

@@ -45,7 +45,7 @@ def coarse_results(graph: Graph, target: Target) -> Iterator[Pin]:
 
 
 def _step(extent: Extent) -> float:
-    return (max(extent.high, 0) - min(extent.low, 0)) / 255
+    return (max(extent.high, 0) - min(extent.low, 0)) / Precision.INT8.steps
 
 
 def _gain_to_curve(tensor: Tensor, depth: int) -> float:

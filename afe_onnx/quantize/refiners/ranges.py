@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from afe_onnx.ir.graph import Tensor
+from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.spec import Scheme
 from afe_onnx.ir.weight import Array, Extent
 from afe_onnx.runtime.probes import Probe
-from afe_onnx.targets.kernels import Scheme
 
 _BINS = 2048
 _COUNTED = 1 << 14  # values of each sample; of the extremes, every one is counted
@@ -57,7 +58,9 @@ def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
             lows = -highs
         lows, highs = lows[:, None], highs[:, None]
         clipped = np.square(centres - np.clip(centres, lows, highs))
-        rounded = np.minimum(np.square((highs - lows) / 255) / 12, np.square(centres))
+        rounded = np.minimum(
+            np.square((highs - lows) / Precision.INT8.steps) / 12, np.square(centres)
+        )
         return np.asarray(histogram.counts @ (rounded + _CAUTION * clipped).T)
 
     ones = np.ones_like(_SHARES)
