@@ -9,6 +9,7 @@ from afe_onnx.annotate.verify import verify
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin, Plan
 from afe_onnx.quantize.grids import Grids
+from afe_onnx.quantize.legalize import legalize
 from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.targets.target import Target
 
@@ -37,5 +38,6 @@ class Planner:
         plan = self.solver.solve(pins)
         if self.target.format.has_grids:
             self._grids.fill(plan)
+            legalize(plan, self.target)
         verify(plan, self.target)
         return plan

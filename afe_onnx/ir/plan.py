@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Weight
 
 PLAN_FORMAT = 1
@@ -108,6 +109,9 @@ class Plan:
     operands: dict[Operand, Precision] = field(default_factory=dict)  # the precision of each input
     grids: dict[Place, Grid] = field(default_factory=dict)
     weights: dict[Operand, Weight] = field(default_factory=dict)  # stored in place of the model's
+    specs: dict[Place, Spec] = field(default_factory=dict)  # what the grids are built from
+    barriers: list[Place] = field(default_factory=list)  # that no optimizer may look through
+    own_pairs: list[Operand] = field(default_factory=list)  # that share their Q/DQ with no other
     limits: dict[Tensor, float] = field(default_factory=dict)  # constants are clamped to these
     layers: dict[str, Tensor] = field(default_factory=dict)  # MCT layers that the list named
 
@@ -138,19 +142,14 @@ class Plan:
         def carried(table: dict[Any, Any]) -> dict[Any, Any]:
             return {new: value for key, value in table.items() if (new := twin(key))}
 
-        return Plan(
-            graph,
-            self.target,
-            carried(self.nodes),
-            carried(self.tensors),
-            [s._replace(tensor=new) for s in self.switches if (new := twin(s.tensor))],
-            self.warnings,
-            list(filter(None, map(twin, self.held))),
-            carried(self.operands),
-            carried(self.grids),
-            carried(self.weights),
-            carried(self.limits),
-        )
+        def listed(keys: list[Any]) -> list[Any]:
+            return list(filter(None, map(twin, keys)))
+
+        switches = [s._replace(tensor=new) for s in self.switches if (new := twin(s.tensor))]
+        tables = ("nodes", "tensors", "operands", "grids", "weights", "limits")
+        parts: dict[str, Any] = {name: carried(getattr(self, name)) for name in tables}
+        parts |= {name: listed(getattr(self, name)) for name in ("held", "barriers", "own_pairs")}
+        return Plan(graph, self.target, switches=switches, warnings=self.warnings, **parts)
 
     def to_json(self) -> str:
         """The plan as JSON, an entry a line in the model's order, so that two plans diff well."""

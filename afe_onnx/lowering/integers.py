@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from afe_onnx.analysis.operands import is_weight, signals
 from afe_onnx.analysis.ops import PRODUCTS
@@ -28,10 +27,9 @@ _ADDED = ("DequantizeLinear", "QuantizeLinear")
 def integer_format(
     write: Lowering,
     read: Callable[[Written, Target], Reading | None],
-    opset: Callable[[Plan], int] | None = None,
 ) -> Format:
     """A Format whose plans hold grids, from the functions that write and read it."""
-    shared = Format(
+    return Format(
         "quantize",
         _fault,
         _solver,
@@ -43,13 +41,13 @@ def integer_format(
         account=_account,
         has_grids=True,
     )
-    return replace(shared, opset=opset) if opset else shared
 
 
 def _fault(target: Target) -> str | None:
     for precision in filter(lambda p: p.is_integer, target.precisions):
-        if Precision.INT4 in ((kernel := target.usual_kernel(precision)).inputs, kernel.result):
-            return "precisions: int4 is for weights alone; extend the target weights"
+        kernel = target.usual_kernel(precision)
+        if coarse := next((p for p in (kernel.inputs, kernel.result) if p.needs_blocks), None):
+            return f"precisions: {coarse} is for weights alone; extend the target weights"
     if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:
         return "precisions: quantization needs an integer type, and may add floats"
     for op in () if target.rounds_activations else (*PRODUCTS, "Gather"):
@@ -75,7 +73,9 @@ def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph
 
 
 def _uses_samples(graph: Graph, target: Target) -> bool:
-    has_all_ranges = has_activation_holders(graph) and not target.quantization.round_layout
+    has_all_ranges = (
+        has_activation_holders(graph) and not target.quantization.completed.round_unheld
+    )
     return not has_all_ranges and not is_quantized(graph)
 
 
@@ -88,10 +88,12 @@ def _account(plan: Plan, target: Target) -> Account:
         choice = plan.tensors.get(tensor)
         if tensor.weight and choice:
             # Each block has an FP16 scale, and may have a zero point.
-            extra = (16 + 4 * (options.weights == "asymmetric")) / options.block_size
+            extra = (
+                16 + choice.precision.bits * (options.weights == "asymmetric")
+            ) / options.block_size
             count += tensor.weight.size
             bits += tensor.weight.size * (
-                choice.precision.bits + extra * (choice.precision.bits == 4)
+                choice.precision.bits + extra * choice.precision.needs_blocks
             )
         elif tensor.weight:
             others += tensor.weight.nbytes

@@ -59,8 +59,8 @@ def roundings_under_marks(plan: Plan, target: Target) -> Roundings:
             continue
         if precision.is_half:
             found[site] = precision
-        elif precision.is_integer and grids.can_hold(site):
-            found[site] = grids.of_tensor(site, precision)
+        elif precision.is_integer and (grid := grids.of_tensor(site, precision)):
+            found[site] = grid
     return found
 
 
@@ -93,10 +93,7 @@ def roundings_of_layers(plan: Plan, target: Target) -> Roundings:
     """Where each layer rounds: its weights, its result, and each input of another precision."""
     grids = Grids(plan.graph, target)
 
-    def grid_of(tensor: Tensor, precision: Precision) -> Grid | None:
-        return grids.of_tensor(tensor, precision) if grids.can_hold(tensor) else None
-
-    return _of_layers(plan, grids, grid_of)
+    return _of_layers(plan, grids, grids.of_tensor)
 
 
 def _of_layers(
@@ -130,7 +127,8 @@ def _of_weights(plan: Plan, grids: Grids) -> Iterator[tuple[Place, Rounding]]:
                 yield (node, index), precision
             else:
                 kernel = target.kernel(node.op, precision)
-                yield (node, index), grids.of_weight((node, index), view, kernel, precision)
+                spec = grids.specs.of_weight((node, index), view, kernel, precision)
+                yield (node, index), grids.of(spec)
 
 
 def _on_holders_grids(

@@ -19,13 +19,6 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, element_of, precision_of
 from afe_onnx.ir.weight import ArrayWeight, Weight, bits_of, transposed
 from afe_onnx.lowering import integers
-from afe_onnx.lowering.barriers import (
-    moved_results,
-    separated_inputs,
-    separated_results,
-    unshared_pairs,
-    unsigned_twins,
-)
 from afe_onnx.lowering.halves import Halves
 from afe_onnx.lowering.weights import FloatProducts
 from afe_onnx.targets.format import Reading, Written
@@ -36,8 +29,8 @@ def opset(plan: Plan) -> int:
     """The opset needed: 10 for Q/DQ, 11 for a Clip, 13 for axes, 19 for FP16, 21 for int4/16."""
     needed = 0
     for place, grid in plan.grids.items():
-        least = 21 if grid.storage_bits in (4, 16) else 13 if grid.axis is not None else 10
-        needed = max(needed, least, 0 if grid.fills_storage else 11)
+        least = grid.precision.opset if grid.storage_bits < 32 else 10
+        needed = max(needed, least, 13 * (grid.axis is not None), 0 if grid.fills_storage else 11)
         if tensor_at(place).type != FLOAT32 and tensor_at(place).is_static:
             needed = max(needed, 19)
     return needed
@@ -46,21 +39,11 @@ def opset(plan: Plan) -> int:
 def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
     """Store weights as integers, and put a Q/DQ pair wherever the plan rounds an activation."""
     rewrite.drop_holders()
-    has_barriers = target.quantization.barriers and target.rounds_activations and bool(plan.grids)
-    grids = plan.grids
-    if has_barriers:
-        plan = replace(plan, grids=grids | unsigned_twins(plan, target))
-        grids = moved_results(plan, target) | plan.grids
-    writer = _Writer(
-        rewrite,
-        plan,
-        grids,
-        Halves(rewrite, plan),
-        FloatProducts(rewrite),
-        target.quantization.barriers,
-    )
-    for tensor in separated_results(plan) if has_barriers else ():
-        writer.sources[tensor] = _barrier(rewrite, tensor, tensor.name)
+    grids, folds = plan.grids, bool(target.quantization.completed.constant_folding)
+    writer = _Writer(rewrite, plan, grids, Halves(rewrite, plan), FloatProducts(rewrite), folds)
+    for place in plan.barriers:
+        if isinstance(place, Tensor):
+            writer.sources[place] = _barrier(rewrite, place, place.name)
     for node in plan.graph.nodes_of("Gather"):
         if (grid := grids.get((node, 0))) and grid.axis is not None:
             writer.look_up(node, grid)
@@ -76,10 +59,10 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
         if operand not in grids:  # a corrected bias that stays float
             name = f"{tensor_at(operand).name}_corrected"
             rewrite.rewire(operand, rewrite.add_weight(name, weight, operand[0].scope))
-    for operand, grid in unshared_pairs(plan) if has_barriers else ():
-        writer.round_again(operand, grid)
+    for operand in plan.own_pairs:
+        writer.round_again(operand)
     writer.halves.cast_operands()
-    for operand in separated_inputs(plan, target) if has_barriers else ():
+    for operand in (place for place in plan.barriers if not isinstance(place, Tensor)):
         anchor = _anchor(tensor_at(operand), operand[0].scope)
         rewrite.rewire(operand, _barrier(rewrite, anchor, rewrite.reads(operand)))
 
@@ -101,7 +84,7 @@ class _Writer:
     grids: dict[Place, Grid]
     halves: Halves
     float_products: FloatProducts
-    folds_transposes: bool  # onnxruntime does, so tied weights are stored once for it
+    folds_transposes: bool  # the runtime does, so a tied weight is stored once
     sources: dict[Tensor, str] = field(default_factory=dict)  # read in place of a tensor
     _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _parameters: dict[tuple[Grid, Scope | None], list[str]] = field(default_factory=dict)
@@ -147,9 +130,10 @@ class _Writer:
             name = self._weight(view, self.plan.weights.get(operand, view.weight), grid, node.scope)
         self.rewrite.rewire(operand, name)
 
-    def round_again(self, operand: Operand, grid: Grid) -> None:
+    def round_again(self, operand: Operand) -> None:
         """Give one reader a pair of its own, on the grid that its input already lies on."""
-        scope = operand[0].scope
+        scope, grid = operand[0].scope, self.plan.grid(operand)
+        assert grid, "only a rounded operand gets a pair"
         anchor = _anchor(tensor_at(operand), scope)
         source = _barrier(self.rewrite, anchor, self.rewrite.reads(operand))
         self.rewrite.rewire(operand, self._pair(anchor, source, grid, scope))
@@ -270,7 +254,7 @@ def read(written: Written, target: Target) -> Reading | None:
         is_integer = element and not TensorProto.DataType.Name(element).count("FLOAT")
         if not is_integer or not (node or is_table):
             return None
-        return Precision.INT4 if bits_of(element) == 4 else Precision.integer(bits_of(element))
+        return Precision.integer(bits_of(element), in_blocks=True)
 
     # A model without barriers, or with BF16, is not meant for onnxruntime's CPU kernels.
     has_bf16 = any(precision_of(t.type) is Precision.BFLOAT16 for t in graph.tensors.values())
@@ -293,4 +277,4 @@ def _after_pair(tensor: Tensor) -> Tensor:
     return current.readers[0].output if is_paired and current.uses else tensor
 
 
-FORMAT = integers.integer_format(write, read, opset)
+FORMAT = replace(integers.integer_format(write, read), opset=opset, writes_pairs=True)

@@ -7,18 +7,19 @@ from dataclasses import replace
 import numpy as np
 
 from afe_onnx.ir.grid import Grid
-from afe_onnx.ir.weight import Array
+from afe_onnx.ir.weight import Weight
 
 _INT32 = 2**31 - 1
 _ROOM = _INT32 / 2  # the other half is for the sum of products
 
 
-def bias_grids(data: Grid, weights: Grid, bias: Array) -> tuple[Grid, Grid]:
+def bias_grids(data: Grid, weights: Grid, stored: Weight) -> tuple[Grid, Grid]:
     """The grids of the weights and of the bias.
 
     With 16 bits, or in a nearly dead channel, the scales are so small that the bias would
     overflow. Those channels get coarser weights, which costs little beside such a bias.
     """
+    bias = stored.array()
     # A grouped ConvTranspose repeats its weights' channels in each group.
     sizes = np.abs(bias).astype(np.float64).reshape(-1, weights.scale.size).max(0, initial=0)
     needed = (sizes / (data.scale.astype(np.float64) * _ROOM)).reshape(weights.scale.shape)

@@ -7,12 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from afe_onnx.ir.constants import View
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Array
-from afe_onnx.quantize.weights import not_finite
+from afe_onnx.quantize.weights import not_finite, stored_view
 from afe_onnx.runtime.spool import Spool
-from afe_onnx.targets.kernels import Scheme
 
 _SHARES = (1, 0.95, 0.9)  # of a block's range; clipping its ends may cost less than it gains
 _HALF = np.finfo(np.float16)
@@ -55,10 +54,15 @@ class _StoredGrid(Grid):
         return self._store.get(self._index)[1]
 
 
-def block_grid(
-    store: ScaleStore, view: View, bits: int, scheme: Scheme, axis: int, block: int
-) -> Grid:
-    """The blocked grid of a matrix whose inputs lie along `axis`. The last block may be short."""
+def block_grid(store: ScaleStore, spec: Spec) -> Grid:
+    """The blocked grid of a matrix with blocks of inputs. The last block may be short."""
+    view, bits, scheme, axis, block = (
+        stored_view(spec),
+        spec.bits,
+        spec.scheme,
+        spec.axis or 0,
+        spec.block,
+    )
     weight, width = view.weight, view.weight.shape[1]
     low = 0 if scheme == "asymmetric" else -(1 << bits - 1)
     high, parts = low + (1 << bits) - 1, []

@@ -12,8 +12,8 @@ from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.spec import Scheme
 from afe_onnx.ir.weight import Weight
-from afe_onnx.targets.kernels import Scheme
 from afe_onnx.targets.target import Target
 
 

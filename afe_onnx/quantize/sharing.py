@@ -2,44 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from afe_onnx.ir.graph import Tensor
-from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan, tensor_at
-from afe_onnx.targets.kernels import Kernel
+from afe_onnx.ir.spec import ScaleSource, Spec
 from afe_onnx.targets.target import Target
 
-Spanning = Callable[[list[Tensor], Kernel], Grid]  # a grid that holds all of these tensors
 
-
-def share_scales(plan: Plan, target: Target, spanning: Spanning) -> None:
+def share_scales(plan: Plan, target: Target) -> None:
     """Put such kernels' operands on one grid. An input that others read too is requantized."""
-    replaced: dict[Grid, Grid] = {}
-    own: dict[Place, Grid] = {}
+    replaced: dict[Spec, Spec] = {}
+    own: dict[Place, Spec] = {}
     for node, (precision, *_) in plan.nodes.items():
-        if (
-            not precision.is_integer
-            or not (kernel := target.kernel(node.op, precision)).shares_scale
-        ):
+        kernel = target.kernel(node.op, precision) if precision.is_integer else None
+        if kernel is None or not kernel.shares_scale:
             continue
         operands = [(node, i) for i in range(len(node.inputs)) if (node, i) in plan.operands]
-        results = [tensor for tensor in node.outputs if tensor in plan.grids]
+        results = [tensor for tensor in node.outputs if tensor in plan.specs]
         if not operands or not results:
             continue
-        shared = spanning([*map(tensor_at, operands), *results], kernel)
-        replaced.update((plan.grids[result], shared) for result in results)
+        tensors = (*map(tensor_at, operands), *results)
+        shared = Spec(kernel.result.bits, kernel.input_scheme, ScaleSource.SHARED, tensors)
+        replaced.update((plan.specs[result], shared) for result in results)
         for operand in operands:
-            tensor = tensor_at(operand)
-            is_free = _is_free(tensor, plan, target) and plan.grids[tensor].bits == shared.bits
-            own[tensor if is_free else operand] = shared
-    plan.grids = {place: replaced.get(grid, grid) for place, grid in plan.grids.items()} | own
+            own[operand], tensor = shared, tensor_at(operand)
+            if _is_free(tensor, plan, target) and plan.specs[tensor].bits == shared.bits:
+                own[tensor] = shared
+    respecify(plan, replaced)
+    plan.specs.update(own)
+
+
+def respecify(plan: Plan, replaced: Mapping[Spec, Spec]) -> None:
+    """Swap Specs wherever they stand, except for an operand that needs another scheme."""
+    for place, spec in plan.specs.items() if replaced else ():
+        new = replaced.get(spec, spec)
+        if isinstance(place, Tensor) or new.scheme == spec.scheme:
+            plan.specs[place] = new
 
 
 def _is_free(tensor: Tensor, plan: Plan, target: Target) -> bool:
     """Whether its grid matters neither to the node that makes it nor to another reader."""
     node = tensor.producer
-    if node is None or tensor not in plan.grids or len(tensor.uses) > 1:
+    if node is None or tensor not in plan.specs or len(tensor.uses) > 1:
         return False
     precision = plan.runs_at(node)
     is_bound = precision and precision.is_integer and target.kernel(node.op, precision).shares_scale

@@ -7,16 +7,24 @@ import numpy as np
 from afe_onnx.errors import ModelError
 from afe_onnx.ir.constants import View
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Array, Extent
-from afe_onnx.targets.kernels import Scheme
 
 
-def weight_grid(view: View, bits: int, scheme: Scheme, axis: int | None) -> Grid:
-    """From the least to the greatest value, of each channel along `axis`."""
+def weight_grid(spec: Spec) -> Grid:
+    """From the least to the greatest value, of each channel along the Spec's axis."""
+    view, bits, axis = stored_view(spec), spec.bits, spec.axis
     least, most = _channel_extents(view, axis)
-    if scheme == "symmetric":
+    if spec.scheme == "symmetric":
         return Grid.symmetric(np.maximum(-least, most), 2 ** (bits - 1) - 1, axis)
     return Grid.spanning(least, most, 2**bits - 1, axis)
+
+
+def stored_view(spec: Spec) -> View:
+    """The weight that a Spec is about."""
+    (tensor,) = spec.tensors
+    assert tensor.weight, "only a stored weight has such a Spec"
+    return View(tensor, tensor.weight, None)
 
 
 def finite_extent(view: View) -> Extent:

@@ -109,6 +109,7 @@ class Format:
     account: Callable[[Plan, Target], Account] = _plain_account
     suffixes: tuple[str, ...] = ()  # of the files that it writes beside the model
     has_grids: bool = False  # its plans hold scales and zero points
+    writes_pairs: bool = False  # as Q/DQ nodes, which a runtime's optimizer will rewrite
     has_layers: bool = True  # a line of a list means a whole layer, and not a single node
     names_layers: bool = False  # it states each layer's precision, and not each tensor's
     is_plugin: bool = False  # `write` may use a form that `read` does not know
@@ -134,4 +135,11 @@ def built_in_format(name: str) -> Format:
 def plugin_format(lowering: Lowering, solver: str) -> Format:
     """A Format that writes with a plugin's function, and is otherwise its solver's built-in one."""
     base = built_in_format(_FORMAT_OF_SOLVER[solver])
-    return replace(base, write=lowering, opset=_any_opset, account=_plain_account, is_plugin=True)
+    return replace(
+        base,
+        write=lowering,
+        opset=_any_opset,
+        account=_plain_account,
+        writes_pairs=False,
+        is_plugin=True,
+    )

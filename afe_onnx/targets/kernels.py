@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from afe_onnx.analysis.ops import DENSE_PRODUCTS, LOOKUPS, PRODUCTS
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.spec import Scheme
 
-Scheme = Literal["asymmetric", "symmetric"]
 Bias = Literal["int32", "float"]
 
 
@@ -30,6 +32,26 @@ class Quantization:
     block_size: int = 32  # how many input channels share a scale in a 4-bit weight
     size_budget: float = 0.0  # the share by which the refiner size_budget may enlarge the weights
     convert_holders: bool = False
+    # These follow `barriers` and `round_layout` unless they are set; read them from `completed`.
+    constant_folding: bool | None = None
+    unsigned_if_shared: bool | None = None
+    clip_slack: float | None = None
+    fuses_composites: bool | None = None
+    fuses_any_add: bool | None = None
+    round_unheld: bool | None = None
+
+    @cached_property
+    def completed(self) -> Quantization:
+        """These settings, with a value for each key that follows another."""
+        implied: dict[str, Any] = {
+            "constant_folding": self.barriers,
+            "unsigned_if_shared": self.barriers,
+            "clip_slack": 0.5 if self.barriers else 0.0 if self.round_layout else math.inf,
+            "fuses_composites": not self.round_layout,
+            "fuses_any_add": not self.round_layout,
+            "round_unheld": self.round_layout,
+        }
+        return replace(self, **{key: v for key, v in implied.items() if getattr(self, key) is None})
 
 
 @dataclass(frozen=True)

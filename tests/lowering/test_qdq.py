@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from afe_onnx import DataError, ModelError, annotate_model, compare_models
 from afe_onnx.targets import load_target
@@ -250,3 +251,14 @@ def test_tensors_that_a_higher_opset_adds_have_ranges():
     result = annotate_model(model, "qdq", ["s int16"], [sample(model)])
     assert result.plan.precision("s") == "int16"
     assert not any(choice.origin == "samples" for choice in result.plan.nodes.values())
+
+
+def test_the_plan_has_the_grid_that_the_file_has():
+    text = "g (float[2,8] x) => (float[2,8] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
+    model = parse(text, w=normal(8, 8))
+    for key, element in [("true", TensorProto.UINT8), ("false", TensorProto.INT8)]:
+        target = load_target("qdq", settings=[f"quantization.unsigned_if_shared={key}"], plain=True)
+        result = annotate_model(model, target, data=[{"x": normal(2, 8)}])
+        (stored,) = [t for t in result.to_proto().graph.initializer if t.dims == [8, 8]]
+        grids = [result.plan.grid((node, 1)) for node in result.plan.graph.nodes_of("MatMul")]
+        assert [stored.data_type, *(grid.element for grid in grids)] == [element] * 3

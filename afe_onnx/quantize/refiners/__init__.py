@@ -112,12 +112,9 @@ class _Learner:
     def _learn_means(self, parts: tuple[Array, Array], nodes: list[Node]) -> None:
         if not nodes:
             return
-        grid = self.plan.grid((nodes[0], 0)) if (nodes[0], 0) in self.plan.operands else None
-        refined = (
-            Grids(self.plan.graph, self.target, self.found).refined(grid, self.plan)
-            if grid
-            else None
-        )
+        spec = self.plan.specs.get((nodes[0], 0))
+        grid = self.plan.grid((nodes[0], 0)) if spec else None
+        refined = Grids(self.plan.graph, self.target, self.found).of(spec) if spec else None
         means = channel_means(parts, list(dict.fromkeys(filter(None, (grid, refined)))))
         self.found.means.update((node.name, means) for node in nodes)
 
@@ -135,10 +132,7 @@ class _Learner:
         for node in nodes:
             matrix, precision = Matrix.of(self.plan.graph, node), self.plan.operands[node, 1]
             assert matrix, "only products with a stored weight are refined"
-            kernel = self.target.kernel(node.op, self.plan.nodes[node].precision)
-            grid = Grids(self.plan.graph, self.target).of_weight(
-                (node, 1), matrix.view, kernel, precision
-            )
+            grid = Grids(self.plan.graph, self.target).of(self.plan.specs[node, 1])
             weight = matrix.read()
             if not self._weights_matter(node, rows, weight, grid):
                 continue

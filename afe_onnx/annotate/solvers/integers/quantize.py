@@ -36,7 +36,7 @@ class QuantizeSolver:
     def __init__(self, graph: Graph, target: Target, constraints: Constraints) -> None:
         self.graph, self.target, self.constraints = graph, target, constraints
         self.holders = graph.fact(activation_holders)
-        whole = not target.quantization.round_layout
+        whole = bool(target.quantization.completed.fuses_composites)
         fused = fused_groups(graph, target, self.holders, set(self._unfused()), whole)
         self.groups = held_groups(graph, target, self.holders) if self.holders else fused
         self.all = Layers(fused, constraints.limits)
@@ -48,10 +48,9 @@ class QuantizeSolver:
         for subject, choice in () if self.holders else self.constraints.pins:
             if choice.precision is not self.target.lowest:
                 yield subject
-        # Where every operator is rounded, a MatMul takes in a bias, but no mask or table.
-        for node in (
-            self.graph.nodes_of(*BARE_PRODUCTS) if self.target.quantization.round_layout else ()
-        ):
+        # Some kernels take in a MatMul's bias, but no mask or table.
+        takes_any = self.target.quantization.completed.fuses_any_add
+        for node in () if takes_any else self.graph.nodes_of(*BARE_PRODUCTS):
             if bias_of(self.graph, node) is None:
                 yield from (reader for reader in node.output.readers if reader.op == "Add")
 

@@ -112,7 +112,7 @@ class _Widths:
 
     def _lacks_holder(self, layer: Layer) -> bool:
         """Whether the target must round a result that has no holder, and that no list names."""
-        if not self.layers.is_held or not self.target.quantization.round_layout:
+        if not self.layers.is_held or not self.target.quantization.completed.round_unheld:
             return False
         is_covered = layer.nodes[-1] in self.plan.graph.holders
         return not is_covered and self.choices[layer].rank is not Rank.USER

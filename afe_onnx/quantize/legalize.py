@@ -1,4 +1,4 @@
-"""Keep a runtime's optimizer from changing a Q/DQ model. Nothing here changes a value.
+"""Settle what a runtime needs of a plan's grids, and where to stop its optimizer. No value changes.
 
 onnxruntime quantizes any float product that stands between Q/DQ pairs, and fuses any other
 operator there, whether or not its integer kernel is right. It also moves pairs through layout
@@ -7,12 +7,14 @@ operators, and from opset 21 on then fails to load signed ones.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from onnx import TensorProto
 
 from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, MOVES, PRODUCTS
+from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan
@@ -23,15 +25,53 @@ _SEEN_THROUGH = MOVES | {"Add", "Clip", "MaxPool", "Relu"}
 _TYPED_PAIRS = 21  # the opset from which a pair that onnxruntime adds names its type
 
 
-def separated_inputs(plan: Plan, target: Target) -> Iterator[Operand]:
+def legalize(plan: Plan, target: Target) -> None:
+    """Change a plan as the target's keys ask. It then holds exactly the grids of the output."""
+    options = target.quantization.completed
+    if math.isfinite(slack := options.clip_slack or 0):
+        _round_before_clips(plan, slack)
+    if not (target.format.writes_pairs and target.rounds_activations and plan.grids):
+        return
+    if options.unsigned_if_shared:
+        plan.grids.update(_unsigned_twins(plan, target))
+    if options.barriers:
+        is_typed = max(plan.graph.opset, target.format.opset(plan)) >= _TYPED_PAIRS
+        plan.barriers = [*_separated_results(plan, is_typed), *_separated_inputs(plan, target)]
+        plan.own_pairs = list(_unshared_pairs(plan))
+        plan.grids = _moved_results(plan, target, is_typed) | plan.grids
+
+
+def _round_before_clips(plan: Plan, slack: float) -> None:
+    """A runtime fuses a Relu or a Clip only if the grid after it clips too, to `slack` steps.
+
+    Otherwise the kernel ahead needs its own rounding, which on that grid changes no result.
+    """
+    for node in plan.graph.nodes_of("Clip", "Relu"):
+        inner, result, precision = node.inputs[0], node.output, plan.runs_at(node)
+        if len(result.uses) == 1 and result.readers[0] in plan.graph.holders:
+            result = result.readers[0].output
+        grid = plan.grids.get(result) if precision and precision.is_integer else None
+        if grid is None or inner in plan.tensors or (node, 0) in plan.operands:
+            continue
+        low = 0.0 if node.op == "Relu" else node.attribute("min", scalar(node.input(1)))
+        high = None if node.op == "Relu" else node.attribute("max", scalar(node.input(2)))
+        (least, most), room = grid.limits, grid.scale * slack
+        clips = (low is not None and low > least + room) or (
+            high is not None and high < most - room
+        )
+        if clips and inner.producer in plan.nodes:
+            plan.grids[inner] = grid
+
+
+def _separated_inputs(plan: Plan, target: Target) -> Iterator[Operand]:
     """The inputs of float nodes that must not be seen to come from a DequantizeLinear."""
-    fussy = [op for row in target.kernels if row.lacks for op in row.ops]
-    for node in plan.graph.nodes_of(*dict.fromkeys([*PRODUCTS, *fussy])):
+    restricted = [op for row in target.kernels if row.lacks for op in row.ops]
+    for node in plan.graph.nodes_of(*dict.fromkeys([*PRODUCTS, *restricted])):
         if (node, 0) not in plan.operands and _is_dequantized(node.inputs[0], plan):
             yield node, 0
 
 
-def unshared_pairs(plan: Plan) -> Iterator[tuple[Operand, Grid]]:
+def _unshared_pairs(plan: Plan) -> Iterator[Operand]:
     """The signed second inputs of products that need a Q/DQ pair which nothing else reads.
 
     On x86 onnxruntime makes such a pair unsigned, as it does that of the first input. Without
@@ -40,18 +80,20 @@ def unshared_pairs(plan: Plan) -> Iterator[tuple[Operand, Grid]]:
     for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
         tensor, grid = node.inputs[1], plan.grid((node, 1))
         is_shared = tensor.is_activation and len(tensor.uses) > 1 and (node, 1) in plan.operands
-        if is_shared and grid and grid.element == TensorProto.INT8:
-            yield (node, 1), grid
+        if is_shared and _is_int8(grid):
+            yield node, 1
 
 
-def separated_results(plan: Plan) -> Iterator[Tensor]:
+def _separated_results(plan: Plan, is_typed: bool) -> Iterator[Tensor]:
     """The float results of integer products that must not be seen to lead where they do."""
     for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
-        if (node, 0) in plan.operands and (_is_misfused(node, plan) or _is_widened(node, plan)):
+        if (node, 0) in plan.operands and (
+            _is_misfused(node, plan, is_typed) or _is_widened(node, plan)
+        ):
             yield node.output
 
 
-def _is_misfused(product: Node, plan: Plan) -> bool:
+def _is_misfused(product: Node, plan: Plan, is_typed: bool) -> bool:
     def next_of(tensor: Tensor, *ops: str) -> Tensor | None:
         is_next = tensor not in plan.grids and len(tensor.uses) == 1 and tensor.readers[0].op in ops
         return tensor.readers[0].output if is_next else None
@@ -60,7 +102,7 @@ def _is_misfused(product: Node, plan: Plan) -> bool:
     gemm = next_of(product.output, "Add") if product.op in BARE_PRODUCTS else product.output
     if gemm is None:
         return False
-    if product.op in BARE_PRODUCTS and _is_at_risk(plan.grid((product, 0)), plan):
+    if product.op in BARE_PRODUCTS and is_typed and _is_int8(plan.grid((product, 0))):
         return True
     # Ahead of a Relu that nothing rounds, a Gemm becomes a float kernel.
     clipped = next_of(gemm, "Relu", "Clip")
@@ -94,12 +136,11 @@ def _is_dequantized(tensor: Tensor, plan: Plan) -> bool:
     return tensor in plan.grids
 
 
-def _is_at_risk(grid: Grid | None, plan: Plan) -> bool:
-    is_signed = grid is not None and grid.low < 0 and grid.storage_bits == 8
-    return is_signed and plan.graph.opset >= _TYPED_PAIRS
+def _is_int8(grid: Grid | None) -> bool:
+    return grid is not None and grid.element == TensorProto.INT8
 
 
-def moved_results(plan: Plan, target: Target) -> dict[Place, Grid]:
+def _moved_results(plan: Plan, target: Target, is_typed: bool) -> dict[Place, Grid]:
     """The results of layout operators that need the pair that onnxruntime would get wrong."""
     found: dict[Place, Grid] = {}
     moved: dict[Tensor, Grid] = {}
@@ -110,14 +151,14 @@ def moved_results(plan: Plan, target: Target) -> dict[Place, Grid]:
             for result in (t for t in node.outputs if t.type == node.inputs[0].type):
                 moved[result] = grid
                 # It aborts where it moves a pair to a tensor that a subgraph reads.
-                if _is_at_risk(grid, plan) or any(
+                if (is_typed and _is_int8(grid)) or any(
                     r.scope is not node.scope for r in result.readers
                 ):
                     found[result] = grid
     return found
 
 
-def unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:
+def _unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:
     """Unsigned forms of the signed 8-bit grids that have several readers.
 
     On x86 onnxruntime makes signed integers unsigned by itself, but only for a single reader.

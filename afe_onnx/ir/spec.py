@@ -1,0 +1,37 @@
+"""A Spec says how one operand or result is rounded, and where its scale comes from."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from afe_onnx.ir.graph import Tensor
+from afe_onnx.ir.precision import Precision
+
+Scheme = Literal["asymmetric", "symmetric"]
+
+
+class ScaleSource(Enum):
+    """Where a scale comes from."""
+
+    MEASURED = auto()  # the range of one tensor, which is rounded as data
+    STORED = auto()  # the values of a weight
+    FIXED = auto()  # an MCT holder
+    SHARED = auto()  # the range of all that a kernel reads and gives
+    DERIVED = auto()  # for a bias: the scales of its product's operands
+
+
+class Spec(NamedTuple):
+    """All that a Grid is built from. Places with equal Specs get one Grid."""
+
+    bits: int  # fewer than its type has, under reduce_range
+    scheme: Scheme
+    source: ScaleSource
+    tensors: tuple[Tensor, ...]  # that give the scale; for FIXED, the holder's result
+    axis: int | None = None  # of the stored weight
+    block: int = 0  # how many values along that axis share a scale, if not all across it
+
+    @property
+    def precision(self) -> Precision:
+        """The type in which it is stored."""
+        return Precision.integer(self.bits, bool(self.block))

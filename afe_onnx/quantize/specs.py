@@ -1,0 +1,135 @@
+"""Compile a target's kernels to a Spec for each operand and result that a Plan rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from afe_onnx.analysis.linear import axes_of
+from afe_onnx.analysis.operands import bias_of, channel_axis, is_weight
+from afe_onnx.analysis.ops import LOOKUPS, PRODUCTS
+from afe_onnx.ir.constants import View, view_of
+from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
+from afe_onnx.ir.plan import Place, Plan, tensor_at
+from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.spec import ScaleSource, Scheme, Spec
+from afe_onnx.quantize.holders import keeps_grid
+from afe_onnx.quantize.sharing import respecify, share_scales
+from afe_onnx.targets.kernels import Kernel
+from afe_onnx.targets.target import Target
+
+_BIAS_BITS = 32
+
+
+@dataclass
+class Specs:
+    """Makes the Specs of one graph for one target."""
+
+    graph: Graph
+    target: Target
+
+    def fill(self, plan: Plan) -> None:
+        """Give a Spec to everything that the plan rounds."""
+        for site in plan.held:
+            plan.specs[site] = self.of_tensor(site, plan.tensors[site].precision, plan.specs)
+        for operand, precision in plan.operands.items():
+            if precision.is_integer:
+                plan.specs[operand] = self.of_operand(operand, plan, plan.specs)
+                self._keep_rows_on_table(operand, plan)
+        share_scales(plan, self.target)
+        for node, choice in plan.nodes.items():
+            if choice.precision.is_integer and (bias := self._integer_bias(node, plan)):
+                plan.specs[bias] = Spec(
+                    _BIAS_BITS, "symmetric", ScaleSource.DERIVED, (node.output,)
+                )
+
+    def of_tensor(
+        self,
+        tensor: Tensor,
+        precision: Precision,
+        known: Mapping[Place, Spec] | None = None,
+        scheme: Scheme | None = None,
+    ) -> Spec:
+        """An activation's Spec. A Reshape or a MaxPool keeps the one that its input has."""
+        known, scheme = known or {}, scheme or self.target.quantization.activations
+        current: Tensor | None = tensor
+        while current and scheme == self.target.quantization.activations:
+            node, before = current.producer, self._moved_from(current)
+            for spec in known.get(current), known.get((node, 0)) if node and before else None:
+                if spec and spec.precision is precision and scheme == spec.scheme:
+                    return spec
+            if node in self.graph.holders:
+                return self.of_holder(node, precision)
+            current = before
+        return Spec(precision.bits, scheme, ScaleSource.MEASURED, (tensor,))
+
+    def of_holder(self, node: Node, precision: Precision | None = None) -> Spec:
+        """An MCT holder's own grid, or its range at another precision."""
+        holder, options = self.graph.holders[node], self.target.quantization
+        scheme = options.weights if holder.holds_weight else options.activations
+        return Spec((precision or holder.precision).bits, scheme, ScaleSource.FIXED, (node.output,))
+
+    def of_operand(
+        self, operand: Operand, plan: Plan, known: Mapping[Place, Spec] | None = None
+    ) -> Spec:
+        """How a node's kernel reads one of its inputs, at the width that the plan gives it."""
+        node, tensor, precision = operand[0], tensor_at(operand), plan.operands[operand]
+        runs_at = plan.runs_at(node)
+        kernel = self.target.kernel(
+            node.op, runs_at if runs_at and runs_at.is_integer else precision
+        )
+        view, scheme = view_of(self.graph, tensor), kernel.scheme_at(*operand)
+        holder = self.holder_before(tensor) if tensor.is_static else None
+        if holder and keeps_grid(operand, self.target):
+            return self.of_holder(holder)
+        if view and is_weight(*operand):
+            return self.of_weight(operand, view, kernel, precision)
+        if view:
+            return Spec(precision.bits, scheme, ScaleSource.MEASURED, (view.tensor,))
+        return self.of_tensor(tensor, precision, known, scheme)
+
+    def of_weight(self, operand: Operand, view: View, kernel: Kernel, precision: Precision) -> Spec:
+        """How a kernel reads a stored weight."""
+        node, options = operand[0], self.target.quantization
+        axis = channel_axis(*operand, view) if kernel.has_channel_scales(node) else None
+        if node.op in LOOKUPS and axis is None:  # its rows are activations
+            return Spec(precision.bits, kernel.input_scheme, ScaleSource.MEASURED, (view.tensor,))
+        spec = Spec(precision.bits, kernel.weight_scheme, ScaleSource.STORED, (view.tensor,), axis)
+        if precision.needs_blocks and (axes := axes_of(*operand, view.rank)):
+            return spec._replace(axis=view.stored_axis(axes.inputs), block=options.block_size)
+        is_reduced = options.reduce_range and precision is Precision.INT8 and node.op in PRODUCTS
+        return spec._replace(bits=spec.bits - is_reduced)
+
+    def holder_before(self, tensor: Tensor) -> Node | None:
+        """The MCT holder that a tensor comes from, through any layout operators."""
+        current: Tensor | None = tensor if self.graph.holders else None
+        while current and current.producer not in self.graph.holders:
+            current = self._moved_from(current)
+        return current.producer if current else None
+
+    def _moved_from(self, tensor: Tensor) -> Tensor | None:
+        node = tensor.producer
+        if node and node.op in ("Identity", "Transpose"):  # of a weight, too
+            return node.inputs[0]
+        is_layout = node is not None and node.op in self.target.operators.layout
+        return node.inputs[0] if node and is_layout and node.inputs[0].is_activation else None
+
+    def _keep_rows_on_table(self, operand: Operand, plan: Plan) -> None:
+        """Only if its rows keep a table's grid does a runtime pick them as integers."""
+        node, table = operand[0], plan.specs[operand]
+        is_lookup = node.op in LOOKUPS and view_of(self.graph, tensor_at(operand))
+        rows = plan.specs.get(node.output) if is_lookup else None
+        if rows and table.axis is None and rows.precision is table.precision:
+            respecify(plan, {rows: table})
+
+    def _integer_bias(self, node: Node, plan: Plan) -> Operand | None:
+        """Where a layer reads a bias that its kernel adds in int32."""
+        if (node, 0) not in plan.specs or (node, 1) not in plan.specs:
+            return None
+        operand, choice = bias_of(self.graph, node), plan.nodes[node]
+        view = view_of(self.graph, tensor_at(operand)) if operand else None
+        if not operand or not view or view.perm or not view.weight.extent.finite:
+            return None
+        is_fused = plan.nodes.get(operand[0]) is choice and operand not in plan.operands
+        is_integer = self.target.kernel(node.op, choice.precision).bias == "int32"
+        return operand if is_fused and is_integer else None
