@@ -9,7 +9,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
 INHERITS = "it inherits it"  # the reason of a node or tensor that passes its input's precision on
-INHERITED = {precision: Choice(precision, INHERITS) for precision in Precision}
+INHERITED = {precision: Choice(precision, INHERITS, rank=Rank.INHERITED) for precision in Precision}
 
 
 def lowest_by_default(target: Target) -> Choice:

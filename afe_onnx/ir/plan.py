@@ -39,6 +39,7 @@ def tensor_at(place: Place) -> Tensor:
 class Rank(IntEnum):
     """The strength of a pin, from weak to strong. Where pins meet, the stronger one wins."""
 
+    INHERITED = -1  # nothing asked; it passes on what its input has
     DEFAULT = 0
     RULE = 1
     HOLDER = 2

@@ -243,6 +243,11 @@ class Target:
         """The kernel of a plain matrix product, which says what a precision means here."""
         return self.kernel(BARE_PRODUCTS[0], precision)
 
+    def kernels_up_to(self, op: str, precision: Precision) -> list[Kernel]:
+        """An operator's kernels from the lowest. Each takes the widths of those below."""
+        lower = (p for p in self.ladder if p.is_integer and p.bits <= precision.bits)
+        return [self.kernel(op, each) for each in lower]
+
     @cached_property
     def _kernels(self) -> dict[tuple[str, Precision], Kernel]:
         return {}

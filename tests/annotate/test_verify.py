@@ -9,6 +9,8 @@ from afe_onnx import TargetError, annotate_model
 from afe_onnx.annotate.verify import verify
 from afe_onnx.ir.plan import Choice, Switch
 from afe_onnx.targets import Precision, load_target
+from afe_onnx.targets.kernels import KernelRow
+from tests.helpers import mlp
 from tests.networks import IMAGES, network
 
 MODEL = network("a = Conv(x, point, bias) s = Sigmoid(a) y = Mul(a, s)")
@@ -60,7 +62,7 @@ def test_a_bias_that_overflows():
     plan, target, conv = sound("qdq")
     grid = plan.grids[conv, 2]
     plan.grids[conv, 2] = replace(grid, scale=grid.scale * np.float32(1e-9))
-    refuses(plan, target, "the bias of 'a' overflows")
+    refuses(plan, target, "its bias overflows")
 
 
 def test_a_missing_grid():
@@ -93,3 +95,60 @@ def test_a_mark_inside_a_composite():
     plan, target, _ = sound("sima")
     plan.switches.append(Switch(plan.graph.tensors["s"], Precision.INT8, Precision.INT16))
     refuses(plan, target, "changes inside")
+
+
+JOINED = """a = Conv<dilations = [1, 1]>(x, point, bias) b = Conv(x, point) r = Relu(b)
+    c = Concat<axis = 1>(a, r) t = Transpose<perm = [0, 1, 3, 2]>(c) y = MatMul(c, t)"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ('quantization.activations = "symmetric"', "reads 'x' on a grid that is not symmetric"),
+        ('quantization.weights = "asymmetric"', "'point' on a grid that is not asymmetric"),
+        ("quantization.per_channel = false", "'point' with scales along axis 0"),
+        ("quantization.reduce_range = true", "'point' with 8 bits, not 7"),
+        ('quantization.bias = "float"', "its bias is rounded"),
+        ('kernels = [{ops = ["Conv"], input_scheme = "symmetric"}]', "'x' on a grid that is not s"),
+        ('kernels = [{first_scheme = "symmetric"}]', "'y' reads 'c' on a grid that is not s"),
+        ('kernels = [{second_scheme = "symmetric"}]', "'y' reads 't' on a grid that is not s"),
+        ('kernels = [{weight_scheme = "asymmetric"}]', "'point' on a grid that is not a"),
+        ('kernels = [{ops = ["Concat"], shares_scale = true}]', "'c' .* do not share one scale"),
+        ('kernels = [{ops = ["Concat"], inputs = "int16"}]', "'c' is int8, but reads 'a' as int8"),
+        ('kernels = [{ops = ["Conv"], weights = "int16"}]', "reads 'point' as int8"),
+        ('kernels = [{ops = ["Conv"], result = "int16"}]', "gives 'a' as int8, not int16"),
+        ('kernels = [{ops = ["MatMul"], float_result = false}]', "gives 'y' as float32, not int8"),
+        ('kernels = [{ops = ["Conv"], lacks = [["dilations"]]}]', "'a' .* lacks dilations"),
+    ],
+)
+def test_each_key_rejects_another_targets_plan_and_accepts_its_own(keys, fault, tmp_path):
+    start = 'format = 1\nextends = "qdq"\nquantization.unsigned_if_shared = false\n'
+    (tmp_path / "base.toml").write_text(start)
+    (tmp_path / "other.toml").write_text(start + keys)
+    base, other = (load_target(tmp_path / f"{n}.toml", plain=True) for n in ("base", "other"))
+    refuses(annotate_model(network(JOINED), base, data=IMAGES).plan, other, fault)
+    verify(annotate_model(network(JOINED), other, data=IMAGES).plan, other)
+
+
+def test_another_block_size():
+    plan = annotate_model(mlp(64), "weights").plan
+    other = load_target("weights", settings=["quantization.block_size=16"])
+    refuses(plan, other, "in blocks of 32, not 16")
+
+
+def test_channel_scales_in_a_grouped_conv():
+    model = network("y = Conv<group = 4>(x, depthwise)")
+    other = replace(qdq := load_target("qdq"), kernels=(KernelRow(per_channel_grouped=False),))
+    refuses(annotate_model(model, qdq, data=IMAGES).plan, other, "with scales along axis 0")
+
+
+def test_an_unsigned_twin_where_the_target_has_none():
+    plan = annotate_model(network(JOINED), load_target("qdq", plain=True), data=IMAGES).plan
+    other = load_target("qdq", settings=["quantization.unsigned_if_shared=false"])
+    refuses(plan, other, "'point' on a grid that is not symmetric")
+
+
+def test_the_planner_verifies(monkeypatch):
+    monkeypatch.setattr("afe_onnx.annotate.planner.legalize", lambda plan, _: plan.grids.clear())
+    with pytest.raises(TargetError, match="has no grid"):
+        annotate_model(MODEL, "qdq", data=IMAGES)

@@ -207,6 +207,7 @@ class _Widths:
         for site in layer.sites if kernel.shares_scale else ():
             if self._made(site).bits < kernel.result.bits:
                 self.plan.tensors[site] = self.choices[layer]._replace(precision=kernel.result)
+        narrower = {k.inputs for k in self.target.kernels_up_to(layer.op, kernel.precision)}
         for operand, precision in zip(layer.operands, made, strict=True):
             tensor = tensor_at(operand)
             holder = weight_holder(self.plan.graph, tensor)
@@ -216,7 +217,7 @@ class _Widths:
                 wanted = kernel.weights
             elif kernel.requantize or kernel.shares_scale:
                 wanted = kernel.inputs
-            elif precision.is_integer and precision.bits <= kernel.inputs.bits:
+            elif precision in narrower and precision.bits <= kernel.inputs.bits:
                 wanted = precision
             else:
                 wanted = asked.inputs
