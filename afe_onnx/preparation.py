@@ -17,6 +17,7 @@ from afe_onnx.frontend.static import with_shapes, without_constant_nodes
 from afe_onnx.ir.graph import Graph
 from afe_onnx.job import Job
 from afe_onnx.runtime.samples import Data, Samples
+from afe_onnx.targets.effect import idle_keys
 from afe_onnx.targets.target import Target
 
 Shapes = Mapping[str, Sequence[int]]
@@ -53,7 +54,14 @@ def prepare(
         graph = without_constant_nodes(graph)
     samples = None if data is None else Samples(data, graph)
     files = tuple(samples.files) if samples else ()
-    job = Job(source, graph, target, opset=opset, warnings=(*warnings, *notes), inputs=files)
+    job = Job(
+        source,
+        graph,
+        target,
+        opset=opset,
+        warnings=(*idle_keys(target), *warnings, *notes),
+        inputs=files,
+    )
     return job, samples
 
 

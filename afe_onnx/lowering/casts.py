@@ -196,5 +196,6 @@ FORMAT = Format(
     half_roundings,
     prepare=_prepare,
     account=_account,
+    unread_keys=("quantization", "kernels", "fusions", "marks", "fuses_attention"),
     has_layers=False,
 )

@@ -39,6 +39,7 @@ def integer_format(
         prepare=_prepare,
         uses_samples=_uses_samples,
         account=_account,
+        unread_keys=("casts", "marks", "fuses_attention"),
         has_grids=True,
     )
 

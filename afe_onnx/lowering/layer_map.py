@@ -105,5 +105,6 @@ FORMAT = Format(
     uses_samples=marks.FORMAT.uses_samples,
     account=_account,
     suffixes=(SUFFIX,),
+    unread_keys=("casts", "marks"),
     names_layers=True,
 )

@@ -98,4 +98,5 @@ FORMAT = Format(
     roundings_under_marks,
     uses_samples=_uses_samples,
     account=_account,
+    unread_keys=("casts", "marks.build", "fuses_attention"),
 )

@@ -60,5 +60,6 @@ FORMAT = replace(
     read=read,
     roundings=roundings_of_layers,
     account=_account,
+    unread_keys=("casts",),
     names_layers=True,
 )

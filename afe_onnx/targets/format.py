@@ -108,6 +108,7 @@ class Format:
     opset: Callable[[Plan], int] = _any_opset
     account: Callable[[Plan, Target], Account] = _plain_account
     suffixes: tuple[str, ...] = ()  # of the files that it writes beside the model
+    unread_keys: tuple[str, ...] = ()  # keys or tables of a target that mean nothing to it
     has_grids: bool = False  # its plans hold scales and zero points
     writes_pairs: bool = False  # as Q/DQ nodes, which a runtime's optimizer will rewrite
     has_layers: bool = True  # a line of a list means a whole layer, and not a single node

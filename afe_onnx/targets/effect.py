@@ -1,0 +1,45 @@
+"""Find the keys of a target that are set, but that its form of output never reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from afe_onnx.ir.precision import Precision
+from afe_onnx.targets.target import Target
+
+_MEASURING = ("refiners", "operators.follow", "operators.supported", "quantization.size_budget")
+_ON_ACTIVATIONS = (
+    *("quantization.activations", "quantization.percentile", "quantization.requantize"),
+    *("quantization.round_layout", "quantization.convert_holders", "operators.follow"),
+)
+_BALANCERS = ("equalize", "smooth", "center")
+
+
+def idle_keys(target: Target) -> list[str]:
+    """A warning for each. A plugin's lowering may read any key, but cannot run a refiner."""
+    form = target.format
+    unread = [] if form.is_plugin else list(form.unread_keys)
+    if not form.has_grids:
+        unread += _MEASURING
+    elif not target.rounds_activations:
+        unread += _ON_ACTIVATIONS
+    if not any(precision.needs_blocks for precision in target.precisions):
+        unread.append("quantization.block_size")
+    if "size_budget" not in target.refiners:
+        unread.append("quantization.size_budget")
+    given = _changed(target, Target(target.name, (Precision.FLOAT32,)))
+    idle = [key for key in given if key in unread or key.partition(".")[0] in unread]
+    if not form.has_grids:
+        idle += (f"transforms: {name}" for name in _BALANCERS if name in target.transforms)
+    return [f"{key} has no effect on the target {target.name}" for key in idle]
+
+
+def _changed(value: Any, default: Any, prefix: str = "") -> Iterator[str]:
+    for key in (each.name for each in fields(value)):
+        own, usual = getattr(value, key), getattr(default, key)
+        if is_dataclass(usual):
+            yield from _changed(own, usual, f"{key}.")
+        elif own != usual:
+            yield prefix + key
