@@ -11,19 +11,20 @@ from dataclasses import replace
 
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.planner import Planner
+from afe_onnx.annotate.rules import typical_rows_wanted
 from afe_onnx.holdout import Holdout
 from afe_onnx.ir.plan import Plan
 from afe_onnx.job import Job
 from afe_onnx.quantize.refinements import Record
-from afe_onnx.quantize.refiners import refine
+from afe_onnx.quantize.refiners import ask_refiners
+from afe_onnx.quantize.refiners.study import Study
 from afe_onnx.runtime.calibrate import Progress, measure
-from afe_onnx.runtime.probes import Probe, Runs, observe
+from afe_onnx.runtime.probes import Probe, RowSizes, Runs, observe
 from afe_onnx.runtime.ranges import measure_beside
 from afe_onnx.runtime.samples import Samples
 from afe_onnx.runtime.spool import Spool
-from afe_onnx.transforms import BALANCERS, TRANSFORMS
+from afe_onnx.transforms import BALANCERS, transform_of
 from afe_onnx.transforms.balance import Balance
-from afe_onnx.transforms.regions import Region
 
 
 def calibrate(
@@ -62,8 +63,8 @@ def _measured(job: Job, runs: Runs | None) -> Job:
 
 
 def _transformed(job: Job, runs: Runs | None) -> Job:
-    for name in job.target.transforms:
-        if transform := TRANSFORMS.get(name):
+    for step in job.target.transforms:
+        if transform := transform_of(step, job.target):
             job = _measured(job, runs) if transform.reads_ranges else job
             if (graph := transform.apply(job.graph)) is not job.graph:
                 job = job.on(graph)
@@ -73,11 +74,11 @@ def _transformed(job: Job, runs: Runs | None) -> Job:
 def _improved(job: Job, runs: Runs) -> Job:
     """Apply every step that learns, and keep them as far as the held-back samples bear them out."""
     holdout = Holdout(job.graph, runs)
-    balance, finders = _balance(job)
+    balance = _balance(job)
     plain = _observed(job, runs, [*balance.probes, *holdout.probes])
     graph, changed = balance.finish(plain.graph.ranges, runs.held_back > 0)
     full = _refined(plain.on(graph), runs)
-    steps = dict(Counter(finders[region] for region in changed)) | _refiner_counts(full)
+    steps = dict(Counter(region.finder for region in changed)) | _refiner_counts(full)
 
     # Each offer is a job, and the steps that it keeps.
     offers = [(full, steps)]
@@ -94,8 +95,8 @@ def _improved(job: Job, runs: Runs) -> Job:
     return replace(best, record=Record(runs.count, runs.held_back, (*kept.items(),), dropped))
 
 
-def _balance(job: Job) -> tuple[Balance, dict[Region, str]]:
-    """The regions around products that will be rounded, and the transform that found each."""
+def _balance(job: Job) -> Balance:
+    """The regions around products that will be rounded."""
     graph, target = job.graph, job.target
     # Nothing is measured yet, and a plugin's rule may count on ranges wherever there are samples.
     own_rules = tuple(rule for rule in target.rules if isinstance(rule, str))
@@ -103,14 +104,14 @@ def _balance(job: Job) -> tuple[Balance, dict[Region, str]]:
     side = 0 if target.rounds_activations else 1  # the operand that a region must help to round
     # A percentile is the user's word on the ranges of the model's own tensors.
     is_min_max = target.quantization.percentile is None
-    finders: dict[Region, str] = {
-        region: name
+    regions = (
+        replace(region, finder=name)
         for name in target.transforms
-        if is_min_max and name in BALANCERS
+        if is_min_max and isinstance(name, str) and name in BALANCERS
         for region in BALANCERS[name](graph)
         if any((node, side) in operands for node in region.nodes)
-    }
-    return Balance(graph, finders), finders
+    )
+    return Balance(graph, regions)
 
 
 def _observed(job: Job, runs: Runs, probes: Sequence[Probe]) -> Job:
@@ -125,11 +126,19 @@ def _observed(job: Job, runs: Runs, probes: Sequence[Probe]) -> Job:
 
 def _refined(job: Job, runs: Runs) -> Job:
     """The job with what the refiners find, and with the size of a typical row in its ranges."""
-    found, row_sizes = refine(_unlisted_plan(job), job.target, runs)
-    if (ranges := job.graph.ranges) is not None:
-        sized = {n: ranges[n]._replace(typical=s) for n, s in row_sizes.items() if n in ranges}
-        job = job.on(replace(job.graph, ranges={**ranges, **sized}))
-    return replace(job, refinements=found)
+    study = Study(_unlisted_plan(job), job.target, runs)
+    ask_refiners(study)
+    ranges = dict(job.graph.ranges or {})
+
+    def note(sizes: RowSizes) -> None:
+        if (name := sizes.tensor.name) in ranges:
+            ranges[name] = ranges[name]._replace(typical=sizes.median)
+
+    for tensor in typical_rows_wanted(study.plan, job.target):
+        study.ask(RowSizes(tensor, runs), note)
+    study.run()
+    job = job.on(replace(job.graph, ranges=ranges)) if ranges else job
+    return replace(job, refinements=study.found)
 
 
 def _refiner_counts(job: Job) -> dict[str, int]:

@@ -7,12 +7,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from afe_onnx.analysis.ops import CONVOLUTIONS, DENSE_PRODUCTS, LOOKUPS, Use, row_of
+from afe_onnx.analysis.walks import reads
 from afe_onnx.ir.constants import View, view_of
-from afe_onnx.ir.graph import Graph, Node, Operand
+from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.weight import Array, Weight
 
 Side = Literal["inputs", "outputs"]
 WEIGHT_USES = (Use.WEIGHT, Use.LEFT_FACTOR, Use.TABLE)
+LARGE_SIZE = 1 << 12  # values; a smaller weight hardly adds to a model's size
 
 
 class Axes(NamedTuple):
@@ -33,6 +35,11 @@ def axes_of(node: Node, index: int, rank: int) -> Axes | None:
         return None
     axes = Axes(slot.inputs % rank, slot.outputs % rank)
     return Axes(*axes[::-1]) if slot.flipped_by and node.attribute(slot.flipped_by, 0) else axes
+
+
+def weight_readers(graph: Graph, stored: Tensor) -> list[Operand]:
+    """The operands that read a stored weight, as it is or through a View."""
+    return reads(stored, lambda node: node.output.is_static and view_of(graph, node.output))
 
 
 def _einsum_axes(node: Node, index: int, rank: int) -> Axes | None:
@@ -78,6 +85,11 @@ class Linear(NamedTuple):
     def stored_axes(self) -> Axes:
         """`axes` in the weight as it is stored."""
         return Axes(*map(self.view.stored_axis, self.axes))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the weight's bytes matter."""
+        return self.view.weight.size > LARGE_SIZE
 
     @property
     def is_conv(self) -> bool:

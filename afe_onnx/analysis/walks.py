@@ -31,11 +31,11 @@ def reach(starts: Iterable[T], onward: Callable[[T], Iterable[T]]) -> Iterator[T
     seen = dict.fromkeys(starts)
     pending = list(seen)
     for item in pending:
-        yield item
         for following in onward(item):
             if following not in seen:
                 seen[following] = None
                 pending.append(following)
+        yield item
 
 
 def origin(tensor: Tensor, through: Through) -> Tensor:

@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from afe_onnx.ir.graph import subgraphs
 from afe_onnx.ir.weight import Array
+from afe_onnx.runtime.subgraphs import add_result
 
 EXCERPT_OPSET = 10  # has Mod
 _SIZE = 1024
@@ -90,8 +91,5 @@ class _Writer:
                 name if branch is body else self.apply(branch, "Identity", self._prefix + otherwise)
             )
             branch.output.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))
-        for attribute in node.attribute:
-            if attribute.name in ("scan_output_axes", "scan_output_directions"):
-                attribute.ints.append(0)
-        node.output.append(self._fresh())
+        add_result(node, self._fresh())
         return str(node.output[-1])

@@ -70,7 +70,7 @@ class TappedRun:
         if sum(costs.values()) <= PIECE_BYTES:
             model = _returning(self._model, costs)
             inputs = [info.name for info in model.proto.graph.input]
-            whole = Piece(model, inputs, list(costs), [], [])
+            whole = Piece(model, inputs, list(costs), [], {}, [])
             yield whole, Session(model, self._providers, keeps_memory=False) if costs else None
             return
         graph = index_model(self._model)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from afe_onnx.ir.graph import Node, Operand, Tensor
+from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
 
 
 class Port(NamedTuple):
@@ -52,3 +52,9 @@ def ports(node: Node) -> list[Port]:
         Port([(body.exit, skip_out + index)], [node.outputs[index]])
         for index in range(carried, len(node.outputs))
     ]
+
+
+def is_enterable(scope: Scope) -> bool:
+    """Whether values can be carried out of a scope: it lies inside If, Loop and Scan alone."""
+    owner = scope.owner
+    return owner is None or (bool(ports(owner)) and is_enterable(owner.scope))

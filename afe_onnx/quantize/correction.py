@@ -5,18 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from afe_onnx.analysis.linear import Linear
-from afe_onnx.ir.grid import Grid
-from afe_onnx.ir.weight import Array, ArrayWeight, Weight
+from afe_onnx.ir.weight import ArrayWeight, Weight
 from afe_onnx.quantize.refinements import Means
-
-
-def channel_means(parts: tuple[Array, Array], grids: list[Grid]) -> Means:
-    """The means of the fitted and the held-back rows: exact, and rounded to each of the grids."""
-
-    def means(grid: Grid | None) -> Array:
-        return np.stack([(grid.round(rows) if grid else rows).mean(0) for rows in parts])
-
-    return Means(means(None), {float(grid.scale): means(grid) for grid in grids})
 
 
 def corrected_bias(

@@ -52,8 +52,8 @@ class Grids:
             is_own = isinstance(place, Tensor) or plan.specs.get(tensor_at(place)) != spec
             if is_own and spec.source is not ScaleSource.DERIVED:
                 plan.grids[place] = self.of(spec)
-        for node, choice in plan.nodes.items():
-            if choice.precision.is_integer and node.op in WEIGHTED:
+        for node in plan.nodes:
+            if node.op in WEIGHTED:
                 self._refine(node, plan)
                 self._fill_bias(node, plan)
 
@@ -98,7 +98,8 @@ class Grids:
         grid, layer = plan.grids.get((product, 1)), Linear.of(self.graph, product)
         if grid is None or layer is None or product.op not in PRODUCTS:
             return
-        if steps := self.refinements.weights.get((product.name, plan.operands[product, 1])):
+        key = layer.view.tensor.name, plan.operands[product, 1]
+        if steps := self.refinements.weights.get(key):
             plan.weights[product, 1] = self._once(_real, grid, steps)
         means, operand = self.refinements.means.get(product.name), bias_of(self.graph, product)
         bias = view_of(self.graph, tensor_at(operand)) if operand else None

@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     axis: int  # of the channels in the product's input
     inputs: int
     is_transposed: bool  # its stored rows are outputs
-    is_plain: bool  # it has no window and no groups, and nothing else reads it
+    is_plain: bool  # it has no window and no groups
 
     @staticmethod
     def of(graph: Graph, node: Node) -> Matrix | None:
@@ -38,9 +38,7 @@ class Matrix(NamedTuple):
         ):
             return None
         view, inputs = layer.view, layer.channels("inputs")
-        is_alone = len(view.tensor.uses) == len(node.inputs[1].uses) == 1
-        is_plain = is_alone and view.weight.size == inputs * layer.channels("outputs")
-        is_plain &= layer.groups == 1
+        is_plain = view.weight.size == inputs * layer.channels("outputs") and layer.groups == 1
         return Matrix(view, layer.data_axis, inputs, layer.stored_axes.inputs == 1, is_plain)
 
     def read(self) -> Array:

@@ -29,9 +29,9 @@ class Refinements:
     """All that the refiners found. `Grids` applies it to each plan."""
 
     ranges: dict[str, Extent] = field(default_factory=dict)  # for 8-bit grids, by tensor
-    weights: dict[tuple[str, Precision], Steps] = field(default_factory=dict)  # by product
+    weights: dict[tuple[str, Precision], Steps] = field(default_factory=dict)  # by weight
     means: dict[str, Means] = field(default_factory=dict)  # by product
-    losses: dict[str, float] = field(default_factory=dict)  # each product's relative error
+    losses: dict[str, float] = field(default_factory=dict)  # each weight's relative error
 
 
 class Record(NamedTuple):

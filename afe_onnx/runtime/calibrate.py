@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, TensorProto, helper
 
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.frontend.widen import widen
 from afe_onnx.ir.graph import Graph, Node, Tensor, subgraphs
 from afe_onnx.ir.plan import nodes_by_name
-from afe_onnx.ir.ports import ports
+from afe_onnx.ir.ports import is_enterable, ports
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import ArrayWeight, Extent
 from afe_onnx.runtime.samples import Feeds, Samples
 from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.subgraphs import add_result
 
 Progress = Callable[[str, int, int], None]  # what is going on, steps done, steps in all or 0
 
@@ -66,10 +67,7 @@ def measure(
 
 
 def _is_measurable(tensor: Tensor) -> bool:
-    owner = tensor.scope.owner
-    while owner and ports(owner):
-        owner = owner.scope.owner
-    return owner is None and tensor.type == FLOAT32 and tensor.weight is None
+    return is_enterable(tensor.scope) and tensor.type == FLOAT32 and tensor.weight is None
 
 
 class _Probes:
@@ -130,7 +128,7 @@ class _Collector:
             if node.name in self.enterable:
                 for body in subgraphs(node):
                     self.collect(body)
-                _add_output(node, fresh("probe"))
+                add_result(node, fresh("probe"))
                 parts.append(fresh("probe"))
                 graph.node.append(
                     helper.make_node("Reshape", [node.output[-1], self.probes.flat], parts[-1:])
@@ -139,10 +137,3 @@ class _Collector:
         graph.node.append(helper.make_node("Concat", parts, [joined], axis=0))
         graph.output.append(helper.make_tensor_value_info(joined, TensorProto.FLOAT, None))
         return joined
-
-
-def _add_output(node: NodeProto, name: str) -> None:
-    node.output.append(name)
-    for attribute in node.attribute:
-        if attribute.name in ("scan_output_axes", "scan_output_directions"):
-            attribute.ints.append(0)

@@ -13,6 +13,7 @@ from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, shapeless_proto
+from afe_onnx.runtime.subgraphs import Exposer
 
 PIECE_BYTES = 48 << 20  # of weights and of what the taps cost; less for a small model
 _MOST_TAPS = 20  # each is a whole activation
@@ -25,12 +26,13 @@ class Piece(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     taps: list[Tensor]  # among its outputs, or among its inputs if no node makes them
+    exposed: dict[Tensor, str]  # for each tap in a subgraph, the output that holds its values
     passed_on: list[str]  # what later pieces read, whether it is made here or earlier
     has_convs: bool = False  # in float32, which run nearly twice as fast when optimized
 
 
 def pieces(graph: Graph, taps: Mapping[Tensor, int]) -> Iterator[Piece]:
-    """`taps` are tensors of the main graph to return, each with the bytes that it will cost.
+    """`taps` are the tensors to return, each with the bytes that it will cost.
 
     Nodes that lead to no tap are left out, and so are taps on constants.
     """
@@ -38,13 +40,13 @@ def pieces(graph: Graph, taps: Mapping[Tensor, int]) -> Iterator[Piece]:
     budget = min(max(graph.fact(weight_bytes) // 2, PIECE_BYTES // 4), PIECE_BYTES)
     run: list[Node] = []
     taps = {tensor: cost for tensor, cost in taps.items() if tensor not in cutter.constant}
-    fed = [tensor for tensor in taps if tensor.producer is None]
+    fed = [tensor for tensor in taps if tensor.producer is None and tensor.scope is graph.main]
     cost, count = sum(taps[tensor] for tensor in fed), len(fed)
     for node in cutter.nodes:
         run.append(node)
         cost += sum(t.weight.nbytes for t in cutter.constants_of([node])[1] if t.weight)
-        cost += sum(taps.get(tensor, 0) for tensor in node.outputs)
-        count += sum(tensor in taps for tensor in node.outputs)
+        tapped = [*filter(taps.__contains__, node.outputs), *cutter.exposed.get(node, ())]
+        cost, count = cost + sum(map(taps.__getitem__, tapped)), count + len(tapped)
         cutter.advance(node)
         if (cost >= budget or count >= _MOST_TAPS) and cutter.can_cut():
             yield cutter.piece(run, fed)
@@ -79,9 +81,16 @@ def _reads(node: Node) -> Iterator[Tensor]:
 class _Cutter:
     def __init__(self, graph: Graph, taps: Mapping[Tensor, int]) -> None:
         self.taps, main = taps, graph.main
-        self.whole = Rewrite(graph).finish()
+        self.whole = (rewrite := Rewrite(graph)).finish()
         proto = self.whole.proto.graph
         self.protos = dict(zip(main.nodes, proto.node, strict=True))
+        inner = {tensor.name for tensor in taps if tensor.scope is not main}
+        self.exposer = Exposer(inner, rewrite.fresh_name)
+        self.exposed = {
+            node: {graph.tensors[name]: result for name, result in results.items()}
+            for node in main.nodes
+            if inner and node.bodies and (results := self.exposer.expose(self.protos[node]))
+        }
         self.stored = {tensor.name: tensor for tensor in proto.initializer}
         self.sparse = {sparse.values.name: sparse for sparse in proto.sparse_initializer}
         self.reads = {
@@ -97,7 +106,8 @@ class _Cutter:
     def _needed(self, nodes: list[Node]) -> list[Node]:
         wanted, needed = set(self.taps), []
         for node in reversed(nodes):
-            if not wanted.isdisjoint(node.outputs) and node.output not in self.constant:
+            is_read = not wanted.isdisjoint(node.outputs) and node.output not in self.constant
+            if is_read or node in self.exposed:
                 wanted.update(self.reads[node])
                 needed.append(node)
         return needed[::-1]
@@ -134,13 +144,16 @@ class _Cutter:
         outputs = [t for t in made if t in self.live or t in self.taps]
         for tensor in inputs:
             graph.input.add(name=tensor.name, type=shapeless_proto(tensor.type))
-        for tensor in outputs:
-            graph.output.add(name=tensor.name)
+        exposed = {t: name for node in nodes for t, name in self.exposed.get(node, {}).items()}
+        graph.initializer.extend(self.exposer.constants if exposed else ())
+        for name in (names := [*(tensor.name for tensor in outputs), *exposed.values()]):
+            graph.output.add(name=name)
         return Piece(
             Model(proto, self.whole.weights, self.whole.files),
             [tensor.name for tensor in inputs],
-            [tensor.name for tensor in outputs],
-            [*fed_taps, *(tensor for tensor in outputs if tensor in self.taps)],
+            names,
+            [*fed_taps, *(tensor for tensor in outputs if tensor in self.taps), *exposed],
+            exposed,
             [tensor.name for tensor in self.live],
             any(node.op in CONV_PRODUCTS and node.output.type == FLOAT32 for node in nodes),
         )

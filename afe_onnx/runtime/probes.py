@@ -20,6 +20,7 @@ from afe_onnx.runtime.pieces import Piece, pieces, weight_bytes
 from afe_onnx.runtime.samples import Feeds
 from afe_onnx.runtime.session import Session
 from afe_onnx.runtime.spool import Spool
+from afe_onnx.runtime.subgraphs import unpacked_values
 
 HELD_BACK_EVERY = 4
 _SIZED_ROWS = 1024
@@ -44,13 +45,18 @@ class Runs:
 
 
 class Probe(ABC):
-    """Reduces one tensor of the main graph, a sample at a time."""
+    """Reduces a tensor, a sample at a time. With `more`, it pools the values of several."""
 
-    def __init__(self, tensor: Tensor, nbytes: int = 0) -> None:
-        self.tensor, self.nbytes = tensor, nbytes
+    def __init__(self, tensor: Tensor, nbytes: int = 0, more: Sequence[Tensor] = ()) -> None:
+        self.tensor, self.tensors, self.nbytes = tensor, (tensor, *more), nbytes
 
     @abstractmethod
     def add(self, values: Any, is_held_back: bool) -> None: ...
+
+    def add_run(self, values: list[Any], is_held_back: bool) -> None:
+        """Take all values of one run: none in a branch that it skips, and many in a loop."""
+        for each in values:
+            self.add(each, is_held_back)
 
 
 P = TypeVar("P", bound=Probe)
@@ -60,7 +66,8 @@ def observe(graph: Graph, probes: Collection[P], runs: Runs, label: str) -> Iter
     """Run the samples through one piece of the model after another, and yield finished probes."""
     by_tensor: dict[Tensor, list[P]] = {}
     for probe in probes:
-        by_tensor.setdefault(probe.tensor, []).append(probe)
+        for tensor in probe.tensors:
+            by_tensor.setdefault(tensor, []).append(probe)
     costs = {tensor: sum(probe.nbytes for probe in each) for tensor, each in by_tensor.items()}
     # Samples give 16-bit floats as float32.
     halves = {
@@ -77,16 +84,19 @@ def observe(graph: Graph, probes: Collection[P], runs: Runs, label: str) -> Iter
             states = _through(piece, states, runs, graph.fact(weight_bytes) // 2)
         for index, state in enumerate(states):
             for tensor in piece.taps:
+                vector = piece.exposed.get(tensor)
+                values = unpacked_values(state[vector]) if vector else [state[tensor.name]]
                 for probe in by_tensor[tensor]:
                     with np.errstate(all="ignore"):
-                        probe.add(state[tensor.name], runs.is_held_back(index))
+                        probe.add_run(values, runs.is_held_back(index))
             onward.append({name: state[name] for name in piece.passed_on if name in state})
             state.clear()  # or it would be held while the next one is computed
         states, done = onward, done + len(piece.taps)
         if runs.progress:
             runs.progress(label, done, len(costs))
         for tensor in piece.taps:
-            yield from by_tensor.pop(tensor)
+            fed = by_tensor.pop(tensor)
+            yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
 
 
 def _through(piece: Piece, states: Iterable[Feeds], runs: Runs, room: int) -> Iterator[Feeds]:
@@ -141,10 +151,11 @@ class Channels(Probe):
         if self._has_means and not is_held_back:
             self._sums += values.sum((0, 2)), np.einsum("ocp,ocp->c", values, values)
 
-    def extent(self, factor: Array, shift: Array) -> Extent:
-        """Of the whole tensor, once its channels are shifted and divided."""
+    def extent(self, factor: Array, shift: Array) -> Extent | None:
+        """Of the whole tensor, once its channels are shifted and divided; None if it has none."""
         low, high = ((ends[1] - shift) / factor for ends in (self.low, self.high))
-        return Extent(float(low.min()), float(high.max()))
+        extent = Extent(float(low.min()), float(high.max()))
+        return extent if math.isfinite(extent.high - extent.low) else None
 
     @property
     def is_usable(self) -> bool:
@@ -163,15 +174,21 @@ class Channels(Probe):
 class Rows(Probe):
     """A random choice of rows, as a product reads them. More samples give no more rows."""
 
-    def __init__(self, tensor: Tensor, axis: int, size: int, most: int, runs: Runs) -> None:
-        super().__init__(tensor, 4 * size * most)
+    def __init__(
+        self, tensors: Sequence[Tensor], axis: int, size: int, most: int, runs: Runs
+    ) -> None:
+        super().__init__(tensors[0], 4 * size * most // len(tensors), tensors[1:])
         self.axis, self.size = axis, size
-        self._share, self._credit = most / runs.count, 0.0
+        self._share, self._credit = most / runs.count / len(tensors), 0.0
         self._random = np.random.default_rng(0)
         self._parts: tuple[list[Array], list[Array]] = [], []
 
+    def add_run(self, values: list[Any], is_held_back: bool) -> None:
+        for each in values:
+            self._credit += self._share / len(values)
+            self.add(each, is_held_back)
+
     def add(self, values: Array, is_held_back: bool) -> None:
-        self._credit += self._share
         if values.ndim <= max(self.axis, 0) or values.shape[self.axis] != self.size:
             return
         values = np.moveaxis(np.atleast_2d(values), self.axis, -1)

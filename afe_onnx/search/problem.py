@@ -110,9 +110,14 @@ def fingerprint(problem: Problem) -> str:
     digest = hashlib.blake2b(digest_size=16)
     digest.update(problem.model.proto.SerializeToString(deterministic=True))
     target = problem.target
-    code = [_name_of(each) for each in (target.lowering, *target.rules)]
+    code = [
+        _name_of(each)
+        for each in (target.lowering, *target.rules, *target.transforms, *target.refiners)
+    ]
     digest.update(_identity(problem))
-    data = {f.name: getattr(target, f.name) for f in fields(target)} | {"lowering": 0, "rules": 0}
+    data = {f.name: getattr(target, f.name) for f in fields(target)} | dict.fromkeys(
+        ("lowering", "rules", "transforms", "refiners")
+    )
     kept = [(is_node, name, choice.precision) for is_node, name, choice in problem.kept]
     digest.update(repr((__version__, code, data, kept, problem.units, problem.providers)).encode())
     for values in [*problem.samples, *problem.references]:  # the references stand for the weights

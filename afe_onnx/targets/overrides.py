@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from afe_onnx.errors import TargetError, nearest
-from afe_onnx.targets.target import Target
+from afe_onnx.targets.target import Target, step_name
 from afe_onnx.targets.toml_file import changed
 
 _STEPS = ("rules", "transforms", "refiners")
@@ -67,8 +67,3 @@ def without_steps(target: Target, names: Iterable[str]) -> Target:
         for key in _STEPS
     }
     return replace(target, **kept) if names else target
-
-
-def step_name(step: object) -> str:
-    """The name of a rule, transform or refiner. A plugin's rule has its function's name."""
-    return step if isinstance(step, str) else getattr(step, "__name__", "rule")

@@ -13,11 +13,13 @@ from afe_onnx.errors import TargetError
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin
 from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.targets.format import Format, Lowering, built_in_format, plugin_format
 from afe_onnx.targets.kernels import Kernel, KernelRow, Quantization, compile_kernel
 
 Rule: TypeAlias = Callable[[Graph, "Target"], Iterable[Pin]]
-
+PluginTransform: TypeAlias = Callable[[Graph], Graph | Rewrite | None]
+PluginRefiner: TypeAlias = Callable[[Any], object]  # it takes a Study
 SolverName = Literal["inherit", "cut", "quantize", "regions", "layerwise"]
 LoweringName = Literal["marks", "casts", "qdq", "encodings", "regions", "layer_map"]
 RuleName = Literal[
@@ -154,9 +156,9 @@ class Target:
     normalize: Normalize = Normalize()
     casts: Casts = Casts()
     kernels: tuple[KernelRow, ...] = ()
-    transforms: tuple[TransformName, ...] = ()
+    transforms: tuple[TransformName | PluginTransform, ...] = ()
     fuses_attention: bool = False  # under regions and layer_map, an attention has one precision
-    refiners: tuple[RefinerName, ...] = ()
+    refiners: tuple[RefinerName | PluginRefiner, ...] = ()
     runner: str = ""  # the toolchain on which the conformance kit runs its outputs
 
     def __post_init__(self) -> None:
@@ -261,7 +263,8 @@ class Target:
     def learning_steps(self) -> list[str]:
         """Its steps that use more of the samples than each tensor's range. `plain` omits them."""
         steps: tuple[object, ...] = (*self.transforms, *self.refiners, *self.rules)
-        return [step for step in _LEARNING_STEPS if step in steps]
+        own = [step_name(step) for step in self.refiners if callable(step)]
+        return [step for step in _LEARNING_STEPS if step in steps] + own
 
     def allowed(self, op: str) -> tuple[Precision, ...]:
         """The precisions that an operator can take. One with int8 and int16 can take w8a16 too."""
@@ -294,3 +297,8 @@ def nearest_step(precision: Precision, steps: Sequence[Precision]) -> Precision:
         if step.bits >= precision.bits and step.weights.bits >= precision.weights.bits
     )
     return next(enough, steps[-1])
+
+
+def step_name(step: object) -> str:
+    """The name of a rule, transform or refiner. A plugin's has its function's name."""
+    return step if isinstance(step, str) else getattr(step, "__name__", "rule")

@@ -15,7 +15,7 @@ from onnx import defs
 from afe_onnx.errors import TargetError, nearest
 from afe_onnx.ir.precision import Precision
 from afe_onnx.storage.text import read_text
-from afe_onnx.targets.target import LoweringName, RuleName, Target
+from afe_onnx.targets.target import LoweringName, RefinerName, RuleName, Target, TransformName
 
 TARGET_FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -23,6 +23,7 @@ INHERITED = "..."  # in a list, what the extended target has there
 
 # A file names built-in code only, and its lowering implies its solver.
 KEYS = get_type_hints(Target) | {"lowering": LoweringName, "rules": tuple[RuleName, ...]}
+KEYS |= {"transforms": tuple[TransformName, ...], "refiners": tuple[RefinerName, ...]}
 del KEYS["solver"]
 # One file must serve every supported onnx, and the oldest does not know these.
 _RECENT_OPERATORS = {

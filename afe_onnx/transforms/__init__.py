@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from afe_onnx.errors import blaming_plugin
+from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph
-from afe_onnx.targets.target import TransformName
+from afe_onnx.ir.rewrite import Rewrite
+from afe_onnx.targets.target import PluginTransform, Target, TransformName, step_name
 from afe_onnx.transforms.arithmetic_masks import arithmetic_masks
 from afe_onnx.transforms.center import center
 from afe_onnx.transforms.equalize import equalize
@@ -54,3 +57,18 @@ BALANCERS: dict[TransformName, Callable[[Graph], Iterator[Region]]] = {
     "smooth": smooth,
     "center": center,
 }
+
+
+def transform_of(step: TransformName | PluginTransform, target: Target) -> Transform | None:
+    """The transform of a step of a target; None for one of the BALANCERS."""
+    if isinstance(step, str):
+        return TRANSFORMS.get(step)
+
+    def apply(graph: Graph) -> Graph:
+        with blaming_plugin(f"the transform {step_name(step)}", target.name):
+            result = step(graph) or graph
+            if not isinstance(result, Graph | Rewrite):
+                raise TypeError(f"it gives {type(result).__name__}, not a Rewrite or the graph")
+            return rebuilt(result) if isinstance(result, Rewrite) else result
+
+    return Transform(apply, reads_ranges=True)

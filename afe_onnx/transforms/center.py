@@ -7,7 +7,6 @@ it also serves a last product that shares its weight with the embeddings.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from afe_onnx.ir.graph import Graph
 from afe_onnx.transforms.regions import Region
@@ -18,4 +17,4 @@ def center(graph: Graph) -> Iterator[Region]:
     """The regions of smoothing that can be shifted, without their factors."""
     for region in smooth(graph):
         if region.can_shift:
-            yield replace(region, constants=[], copies={}, can_scale=False)
+            yield region.shift_only()

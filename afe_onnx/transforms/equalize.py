@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from afe_onnx.analysis.composites import composites
-from afe_onnx.analysis.linear import Side
 from afe_onnx.analysis.ops import CONV_PRODUCTS
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.graph import SHAPE_READERS, Graph, Node, Tensor
+from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.transforms.regions import (
     Constant,
@@ -33,11 +33,11 @@ _GATES = ("HardSigmoid", "Sigmoid")
 
 
 def equalize(graph: Graph) -> Iterator[Region]:
-    """The region around each input and result of a Conv in the main graph."""
+    """The region around each input and result of a Conv."""
     taken: set[Tensor] = set()
     for conv in graph.nodes_of(*CONV_PRODUCTS):
         layer = scalable(graph, conv)
-        if conv.scope is not graph.main or layer is None:
+        if layer is None:
             continue
         counts = layer.channels("inputs"), layer.channels("outputs")
         for seed, size in zip((conv.inputs[0], conv.output), counts, strict=True):
@@ -68,7 +68,7 @@ class _Grower:
 
     def _joined_by(self, node: Node) -> list[Tensor]:
         """The tensors that share their factors through a node, if it lets them pass."""
-        if node.scope is not self.graph.main or node in self.graph.fact(composites):
+        if not is_enterable(node.scope) or node in self.graph.fact(composites):
             return []
         if len(node.outputs) != 1 or node.output.type != FLOAT32:
             return []
@@ -116,7 +116,11 @@ class _Grower:
             node, index = operand
             if node in inner and tensor in self._joined_by(node):
                 takers.append(operand)
-            elif node.op in CONV_PRODUCTS and index == 0 and self._takes(node, "inputs"):
+            elif (
+                node.op in CONV_PRODUCTS
+                and index == 0
+                and has_channels(self.graph, node, "inputs", region.size)
+            ):
                 region.constants.append(Constant((node, 1), "inputs", 1))
                 products.append(node)
                 takers.append(operand)
@@ -127,15 +131,11 @@ class _Grower:
         if products or (others and is_divided and _is_integer_result(tensor)):
             region.rounded[tensor] = products
 
-    def _takes(self, conv: Node, side: Side) -> bool:
-        is_outermost = conv.scope is self.graph.main
-        return is_outermost and has_channels(self.graph, conv, side, self.region.size)
-
     def _divide(self, tensor: Tensor, inner: set[Node]) -> bool:
         node, constants = tensor.producer, self.region.constants
         if node is None:
             return False
-        if node.op in CONV_PRODUCTS and self._takes(node, "outputs"):
+        if node.op in CONV_PRODUCTS and has_channels(self.graph, node, "outputs", self.region.size):
             constants += output_constants(self.graph, node)
             return True
         is_affine = node.op in ("Mul", "Div") or (node.op == "Add" and node in inner)

@@ -90,7 +90,8 @@ def _centered(region: Region, probe: Channels) -> Rescaled | None:
 
 
 def _candidates(region: Region, probes: list[Channels], is_checked: bool) -> Iterator[Rescaled]:
-    shifts = [np.zeros(region.size), *([short(probes[0].mean)] if region.can_shift else [])]
+    mean = np.average([probe.mean for probe in probes], 0, [probe.count for probe in probes])
+    shifts = [np.zeros(region.size), *([short(mean)] if region.can_shift else [])]
     for shift in shifts:
         peaks = [np.maximum(p.high[0] - shift, shift - p.low[0]) for p in probes]
         sizes = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)

@@ -5,7 +5,7 @@ The nodes at its edge take the factors into their constants. Where one cannot, a
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from afe_onnx.analysis.linear import Linear, Side
@@ -13,6 +13,7 @@ from afe_onnx.analysis.operands import bias_of
 from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
+from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Weight
 
@@ -38,6 +39,7 @@ class Region:
     # readers of a restored copy.
     copies: dict[Tensor, list[Operand]] = field(default_factory=dict)
     rounded: dict[Tensor, list[Node]] = field(default_factory=dict)  # each with its products
+    finder: str = ""  # the transform that found it
     can_scale: bool = True
     can_shift: bool = False  # the rounded tensor can also be moved by a constant
     shifted: Operand | None = None  # the bias that moves it, if no Add is needed for that
@@ -47,6 +49,10 @@ class Region:
         """The nodes whose constants or inputs change."""
         readers = (product for products in self.rounded.values() for product in products)
         return [*readers, *(constant.operand[0] for constant in self.constants)]
+
+    def shift_only(self) -> Region:
+        """The same without its factors, so that no weight changes."""
+        return replace(self, constants=[], copies={}, can_scale=False)
 
 
 def stored(graph: Graph, operand: Operand) -> Weight | None:
@@ -62,8 +68,8 @@ def constant_side(graph: Graph, node: Node) -> int | None:
 
 
 def scalable(graph: Graph, node: Node) -> Linear | None:
-    """A product whose float32 weight and bias are stored, so that they can take factors."""
-    layer = Linear.of(graph, node) if node.op in PRODUCTS else None
+    """A product that can be measured, and whose stored float32 weight and bias can take factors."""
+    layer = Linear.of(graph, node) if node.op in PRODUCTS and is_enterable(node.scope) else None
     if layer is None or layer.view.tensor.type != FLOAT32 or layer.is_scaled or layer.groups < 1:
         return None
     bias = stored(graph, (node, 2))

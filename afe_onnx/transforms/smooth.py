@@ -29,9 +29,9 @@ _DEEPEST = 8  # nodes between a product and the constant that divides its input
 
 
 def smooth(graph: Graph) -> Iterator[Region]:
-    """A region for each tensor that MatMuls or Gemms of the main graph read."""
+    """A region for each tensor that MatMuls or Gemms read."""
     readers: dict[Tensor, list[Node]] = {}
-    for node in graph.main.nodes:
+    for node in graph.nodes:
         if node.op in DENSE_PRODUCTS and node.inputs[0].is_activation and scalable(graph, node):
             readers.setdefault(node.inputs[0], []).append(node)
     for tensor, products in readers.items():

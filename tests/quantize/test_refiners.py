@@ -84,7 +84,7 @@ def test_steps_that_harm_the_held_back_samples_are_dropped(monkeypatch):
     def ruinous(histogram, scheme):
         return histogram.extent._replace(low=-0.01, high=0.01)
 
-    monkeypatch.setattr(refiners, "best_range", ruinous)
+    monkeypatch.setattr(refiners.ranges, "best_range", ruinous)
     model, samples = mlp(16), [{"x": normal(64, 16, seed=seed)} for seed in range(8)]
     result = annotate_model(model, "qdq", data=samples)
     assert "mse_ranges" in result._job.record.dropped

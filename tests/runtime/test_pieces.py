@@ -42,5 +42,5 @@ def test_a_piece_holds_only_its_own_weights(monkeypatch):
 @pytest.mark.parametrize("count", [8, 200])
 def test_more_samples_give_no_more_rows(count):
     graph, runs = load_graph(mlp()), Runs([{"x": normal(50, 8)}] * count, count)
-    (probe,) = observe(graph, [Rows(graph.tensors["r0"], -1, 8, 80, runs)], runs, "")
+    (probe,) = observe(graph, [Rows([graph.tensors["r0"]], -1, 8, 80, runs)], runs, "")
     assert 78 <= sum(map(len, probe.take())) <= 80

@@ -14,11 +14,11 @@ from afe_onnx.annotate.rules import (
     structure,
     transformers,
 )
+from afe_onnx.annotate.rules.probing import Probing
 from afe_onnx.errors import blaming_plugin
-from afe_onnx.ir.graph import Graph
-from afe_onnx.ir.plan import Choice, Pin
-from afe_onnx.targets.overrides import step_name
-from afe_onnx.targets.target import Rule, RuleName, Target
+from afe_onnx.ir.graph import Graph, Tensor
+from afe_onnx.ir.plan import Choice, Pin, Plan
+from afe_onnx.targets.target import Rule, RuleName, Target, step_name
 
 RULES: dict[RuleName, Rule] = {
     "written_out_norm": structure.written_out_norm,
@@ -62,3 +62,10 @@ def rule_pins(graph: Graph, target: Target) -> Iterator[Pin]:
                 precision = target.fit(choice.precision)
                 own = signed[choice] = choice._replace(precision=precision, origin=name)
             yield Pin(subject, own)
+
+
+def typical_rows_wanted(plan: Plan, target: Target) -> list[Tensor]:
+    """The activations of which the target's rules want to know a typical row."""
+    rules = (RULES[rule] if isinstance(rule, str) else rule for rule in target.rules)
+    tensors = (t for rule in rules if isinstance(rule, Probing) for t in rule.tensors(plan))
+    return [tensor for tensor in dict.fromkeys(tensors) if tensor.is_activation]

@@ -6,26 +6,82 @@ Where two inputs go together, a weight that is rounded down for one can be round
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from afe_onnx.analysis.linear import weight_readers
+from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Array
+from afe_onnx.quantize.grids import Grids
+from afe_onnx.quantize.matrices import Matrix
+from afe_onnx.quantize.refinements import Steps
+from afe_onnx.quantize.refiners.study import InputRows, Study
 
 _BLOCK = 96  # channels whose errors are passed on at once
 _VALUES = 1 << 22  # of a weight that are rounded together
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.5
+_ROWS = 4096
+_MOST_INPUTS = 1 << 14  # the Hessian has so many rows and columns
+_WORTH_IT = 0.25  # the weights' error, beside that of the inputs
+
+
+def gptq_rounding(study: Study) -> None:
+    """Ask for the rows that each weight meets, in all the products that read it."""
+    graph, readers = study.plan.graph, dict[Spec, list[Node]]()
+    matrices = dict(study.matrices())
+    for node in matrices:
+        readers.setdefault(study.plan.specs[node, 1], []).append(node)
+    for spec, nodes in readers.items():
+        matrix = matrices[nodes[0]]
+        # A reader of another kind, such as a lookup, would need a second copy.
+        others = (
+            Matrix.of(graph, n) if i == 1 else None
+            for n, i in weight_readers(graph, matrix.view.tensor)
+        )
+        is_alike = all(other and other[1:] == matrix[1:] for other in others)
+        if is_alike and matrix.is_plain and matrix.inputs <= _MOST_INPUTS and spec.bits <= 8:
+            study.ask_rows(nodes, matrix, _ROWS, partial(_learn, study, nodes[0], matrix))
+
+
+def _learn(study: Study, node: Node, matrix: Matrix, rows: InputRows) -> None:
+    plan, name, weight = study.plan, matrix.view.tensor.name, matrix.read()
+    spec = plan.specs[node, 1]
+    grid = Grids(plan.graph, study.target).of(spec)
+    data = plan.grid((node, 0)) if (node, 0) in plan.operands else None
+    if data and not _weights_matter(data, rows.fitted, weight, grid):
+        return
+    try:
+        feedback = rows.derived[Feedback] = rows.derived.get(Feedback) or Feedback(rows.fitted)
+    except np.linalg.LinAlgError:  # then the nearest steps stay
+        return
+    scale, zero_point = (matrix.laid_out(each, grid) for each in (grid.scale, grid.zero_point))
+    steps = feedback.round(weight, scale, zero_point, grid)
+    errors = [matrix.error(rows.held_back, weight, grid, each) for each in (steps, None)]
+    if errors[0] < errors[1]:
+        study.found.weights[name, spec.precision] = Steps(matrix.as_stored(steps))
+    if spec.precision is study.target.lowest:
+        study.losses[name] = min(errors)
+
+
+def _weights_matter(data: Grid, rows: Array, weight: Array, grid: Grid) -> bool:
+    """GPTQ is slow, and gains little where the inputs' rounding makes most of the error."""
+    of_weights = np.square(grid.scale, dtype=np.float64).mean() * rows.var(0).sum()
+    of_inputs = float(data.scale) ** 2 * np.einsum("io,io->", weight, weight) / weight.shape[1]
+    return bool(of_weights >= _WORTH_IT * of_inputs)
 
 
 class Feedback:
-    """How a product's input channels stand in for each other, from some of its input rows."""
+    """The Cholesky factor of a product's damped input Hessian, from some of its input rows."""
 
     def __init__(self, rows: Array) -> None:
         self.order = np.argsort(-np.einsum("rc,rc->c", rows, rows), kind="stable")
         # Cholesky's factor of the reversed order is an upper one of this order.
         rows = rows[:, self.order[::-1]]
         gram = rows.T @ rows
-        # With few rows for many channels, most of what goes together does so by chance.
+        # With few rows, correlations are mostly noise, so damp more.
         damping = np.clip(0.1 * rows.shape[1] / len(rows), _LEAST_DAMPING, _MOST_DAMPING)
         diagonal = np.einsum("ii->i", gram)
         diagonal += damping * (diagonal + 0.1 * np.median(diagonal)) + 1e-9 * diagonal.max() + 1e-30

@@ -8,8 +8,9 @@ import numpy as np
 
 from afe_onnx.ir.graph import Tensor
 from afe_onnx.ir.precision import Precision
-from afe_onnx.ir.spec import Scheme
+from afe_onnx.ir.spec import ScaleSource, Scheme
 from afe_onnx.ir.weight import Array, Extent
+from afe_onnx.quantize.refiners.study import Study
 from afe_onnx.runtime.probes import Probe
 
 _BINS = 2048
@@ -18,6 +19,28 @@ _TAIL = 0.6  # of the peak, where the extremes begin
 _SHARES = np.linspace(1, 0.25, 25)  # of each end of the range
 _CAUTION = 4  # an extreme matters more than its square, and other inputs will have larger ones
 _GAIN = 1.05
+
+
+def mse_ranges(study: Study) -> None:
+    """Ask for a histogram of each tensor whose range gives an 8-bit grid."""
+    graph = study.plan.graph
+
+    def learn(histogram: Histogram) -> None:
+        if extent := best_range(histogram, study.target.quantization.activations):
+            study.clip(histogram.tensor, extent.low, extent.high)
+
+    if study.target.quantization.percentile is not None:  # which is the user's word on ranges
+        return
+    specs = (s for s in study.plan.specs.values() if s.source is ScaleSource.MEASURED)
+    for tensor in dict.fromkeys(spec.tensors[0] for spec in specs if spec.bits == 8):
+        extent = (graph.ranges or {}).get(tensor.name)
+        if (
+            tensor.is_activation
+            and tensor not in graph.main.outputs
+            and extent
+            and extent.peak > 1e-20
+        ):
+            study.ask(Histogram(tensor, extent), learn)
 
 
 class Histogram(Probe):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.linear import LARGE_SIZE
 from afe_onnx.analysis.operands import bias_of, signals
 from afe_onnx.analysis.ops import BARE_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
@@ -23,8 +24,6 @@ from afe_onnx.ir.plan import Choice, Constraints, Pin, Plan, Rank, Subject, Swit
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 from afe_onnx.transforms.estimate_ranges import EstimatedRanges
-
-LARGE_TABLE = 1 << 12  # values; a smaller embedding is not worth its error
 
 
 class QuantizeSolver:
@@ -124,7 +123,7 @@ class QuantizeSolver:
         """The choice for a layer that no pin names."""
         target, node = self.target, layer.head
         table = view_of(self.graph, node.inputs[0]) if node.op == "Gather" else None
-        if table and table.weight.size > LARGE_TABLE:
+        if table and table.weight.size > LARGE_SIZE:
             return Choice(target.lowest, "it reads a large table", "target")
         product = self.all.adder_of(node)
         if product and choices[product].precision is target.lowest:

@@ -1,0 +1,75 @@
+"""A plugin's transforms and refiners, and keys that have no effect."""
+
+from dataclasses import replace
+
+import pytest
+
+from afe_onnx import TargetError, annotate_model
+from afe_onnx.targets import Rewrite, load_target
+from afe_onnx.targets.effect import idle_keys
+from afe_onnx.targets.registry import built_in
+from tests.helpers import mlp, nodes, normal
+
+SAMPLES = [{"x": normal(4, 8, seed=seed)} for seed in range(8)]
+
+
+def test_a_plugins_transform_sees_ranges_and_changes_the_graph():
+    def drop_last(graph):
+        assert graph.ranges["x"].peak > 0
+        rewrite = Rewrite(graph)
+        rewrite.bypass(graph.nodes[-1])
+        return rewrite
+
+    target = replace(load_target("qdq"), transforms=(drop_last,))
+    assert nodes(annotate_model(mlp(), target, data=SAMPLES).to_proto(), "Neg") == []
+    without = load_target(target, without=["drop_last"])
+    assert len(nodes(annotate_model(mlp(), without, data=SAMPLES).to_proto(), "Neg")) == 1
+
+
+def test_a_plugins_refiner_gets_its_values_and_sets_a_range():
+    seen = []
+
+    def tight(study):
+        x = study.plan.graph.tensors["x"]
+        study.watch(x, lambda values, is_held_back: seen.append(is_held_back))
+        study.clip(x, -1.28, 1.27)
+
+    samples = [{"x": feeds["x"].clip(-1.2, 1.2)} for feeds in SAMPLES]
+    samples[0]["x"][0, 0] = 100
+    target = replace(load_target("qdq"), transforms=(), refiners=(tight,), rules=())
+    plan = annotate_model(mlp(), target, data=samples).plan
+    assert seen == [False, False, False, True] * 2
+    assert plan.grid((plan.graph.nodes[0], 0)).scale == pytest.approx(0.01)
+    assert load_target(target, plain=True).refiners == ()
+
+
+@pytest.mark.parametrize("key", ["transforms", "refiners"])
+def test_a_step_that_crashes_is_named(key):
+    def broken(_):
+        raise KeyError("oops")
+
+    with pytest.raises(TargetError, match="broken of target 'qdq' failed: KeyError"):
+        annotate_model(mlp(), replace(load_target("qdq"), **{key: (broken,)}), data=SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("fp16", "refiners=[gptq]"),
+        ("fp16", "quantization.per_channel=false"),
+        ("fp16", "transforms=[smooth]"),
+        ("qdq", "casts.data_max=1"),
+        ("qdq", "quantization.block_size=64"),
+        ("weights", "quantization.percentile=99"),
+        ("sima", "marks.build=int8"),
+    ],
+)
+def test_a_key_without_effect_is_named(name, setting):
+    warnings = annotate_model(mlp(), load_target(name, settings=[setting]), data=SAMPLES).warnings
+    (found,) = [line for line in warnings if "has no effect" in line]
+    assert found.startswith(setting.partition("=")[0])
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_every_key_of_a_built_in_target_has_an_effect(name):
+    assert idle_keys(load_target(name)) == []
