@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 
-from onnx import NodeProto, defs, helper
+from onnx import NodeProto, defs, helper, shape_inference
 
 from afe_onnx.errors import ModelError
-from afe_onnx.frontend.check import new_fault
-from afe_onnx.frontend.inline import with_functions_inlined
+from afe_onnx.frontend.check import fault_in, mend_declared_shapes, new_fault
+from afe_onnx.frontend.inline import ONNX_FAILURES, with_functions_inlined
 from afe_onnx.frontend.opset.downgrades import downgrade
 from afe_onnx.frontend.opset.draft import Draft, Inexpressible
 from afe_onnx.frontend.opset.expansions import DOMAIN, with_new_operators_expanded
@@ -53,7 +54,12 @@ def with_opset(graph: Graph, opset: int) -> Graph:
     moved = rebuilt(rewrite)
     kept = 0 if opset < source else moved.model.proto.ir_version
     moved.model.proto.ir_version = max(kept, _least_ir_version(opset))
-    if fault := new_fault(graph, moved.model, full=True):
+    fault = new_fault(graph, moved.model, full=True)
+    if fault:  # a later opset may infer more, and so show that a declared shape was always wrong
+        with suppress(*ONNX_FAILURES, shape_inference.InferenceError):
+            mend_declared_shapes(moved.model)
+        fault = fault_in(moved.model, full=True)
+    if fault:
         raise ModelError(
             f"the model is not valid at opset {opset} ({fault}); export it at that opset"
         )
