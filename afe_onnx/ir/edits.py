@@ -18,6 +18,7 @@ class Edits:
 
     stored: Model  # the input's weights, and those that new attributes point to
     rewired: dict[Node, dict[int, str]] = field(default_factory=dict)
+    dropped: dict[Node, set[int]] = field(default_factory=dict)  # inputs, which others move up to
     bypassed: set[Node] = field(default_factory=set)
     inserted: dict[Node | Scope, list[NodeProto]] = field(default_factory=dict)
     homes: dict[str, Scope] = field(default_factory=dict)  # of inserted nodes' outputs
@@ -34,4 +35,4 @@ class Edits:
     outputs: dict[Node, list[str]] = field(default_factory=dict)
     dropped_attributes: dict[Node, set[str]] = field(default_factory=dict)
     shapes: dict[str, Sequence[int | None]] = field(default_factory=dict)
-    unlisted: set[Tensor] = field(default_factory=set)  # weights that cease to be inputs too
+    unlisted: set[Tensor] = field(default_factory=set)  # what ceases to be an input

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -13,6 +14,7 @@ from afe_onnx.ir.edits import Edits
 from afe_onnx.ir.graph import Graph, Node, Scope, Tensor, subgraphs
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.names import Namer
+from afe_onnx.ir.ports import ports
 from afe_onnx.ir.types import set_element, set_shape
 
 _LISTS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
@@ -79,6 +81,7 @@ class Emitter:
         """The nodes that may differ from their protos. All others are copied as they are."""
         graph, edits = self.graph, self.edits
         nodes = {*edits.rewired, *edits.outputs, *edits.attributes, *edits.dropped_attributes}
+        nodes.update(edits.dropped)
         nodes.update(graph.renamed_nodes)
         nodes.update(scope.owner for scope in graph.scopes if scope.owner)
         nodes.update(tensor.producer for tensor in edits.weights if tensor.producer)
@@ -106,7 +109,15 @@ class Emitter:
                 names[index] = name
             while names and not names[-1] and len(names) - 1 in self.edits.rewired[node]:
                 names.pop()
+        names = self._kept(node, names)
         return [self.aliases.get(name, name) for name in names] if self.aliases else names
+
+    def _kept(self, node: Node, items: list[Any]) -> list[Any]:
+        """One item for each of a node's inputs, without those that are dropped."""
+        dropped = self.edits.dropped.get(node)
+        return (
+            [item for index, item in enumerate(items) if index not in dropped] if dropped else items
+        )
 
     def _is_computed_in(self, scope: Scope, name: str) -> bool:
         tensor = self.graph.tensors.get(name)
@@ -146,7 +157,9 @@ class Emitter:
                 lost.update(self._reads(node))
                 self.removed.add(node)
                 orphans.add(node.output.name)
-        weights = (tensor for scope in self.graph.scopes for tensor in scope.initializers)
+        weights = (
+            tensor for scope in self.graph.scopes for tensor in scope.initializers + scope.sparse
+        )
         return orphans | {t.name for t in weights if t.is_static and is_orphan(t)}
 
     def _emit_scope(self, scope: Scope, out: GraphProto) -> None:
@@ -212,8 +225,9 @@ class Emitter:
         for name, weight in self.edits.added.get(scope, ()):
             self.out.put(weight, out.initializer.add(name=name))
         for tensor, sparse in zip(scope.sparse, scope.proto.sparse_initializer, strict=True):
-            out.sparse_initializer.append(sparse)
-            out.sparse_initializer[-1].values.name = self.final_name(tensor.name)
+            if tensor.name not in self.gone:
+                out.sparse_initializer.append(sparse)
+                out.sparse_initializer[-1].values.name = self.final_name(tensor.name)
 
     def _emit_new(self, nodes: Iterable[NodeProto], out: GraphProto) -> None:
         for source in nodes:
@@ -248,10 +262,26 @@ class Emitter:
             for scope, body in zip(node.bodies, subgraphs(out), strict=True):
                 body.Clear()
                 self._emit_scope(scope, body)
+                if not ports(node):
+                    self._keep_interface(scope.proto, body)
+
+    def _keep_interface(self, source: GraphProto, body: GraphProto) -> None:
+        """Restore a subgraph's input and output names, by which BeamSearch and its kin go."""
+        pairs = zip(
+            chain(body.input, body.output), chain(source.input, source.output), strict=False
+        )
+        if len(body.input) == len(source.input):
+            names = {new.name: old.name for new, old in pairs if new.name != old.name}
+            displaced = (name for name in list(names.values()) if name not in names)
+            names |= {name: self.tensor_names.fresh(f"{name}_inner") for name in displaced}
+            _rename(body, names)
 
     def _emit_outputs(self, scope: Scope, out: GraphProto) -> None:
         returned: set[str] = set()
-        rows = zip(scope.outputs, self._reads(scope.exit), scope.proto.output, strict=True)
+        tensors, infos = (
+            self._kept(scope.exit, each) for each in (scope.outputs, scope.proto.output[:])
+        )
+        rows = zip(tensors, self._reads(scope.exit), infos, strict=True)
         for tensor, source, info in rows:
             name = value = self.renamed.get(source, source)
             if scope.owner is None:
@@ -295,3 +325,14 @@ def _with_inner_nodes(node: NodeProto) -> Iterator[NodeProto]:
 def _value_of(constant: NodeProto) -> TensorProto:
     value: TensorProto = constant.attribute.add(name="value", type=AttributeProto.TENSOR).t
     return value
+
+
+def _rename(graph: GraphProto, names: dict[str, str]) -> None:
+    named: Any
+    for named in chain(graph.input, graph.output, graph.value_info, graph.initializer):
+        named.name = names.get(named.name, named.name)
+    for node in graph.node if names else ():
+        for listed in (node.input, node.output):
+            listed[:] = [names.get(name, name) for name in listed]
+        for body in subgraphs(node):
+            _rename(body, names)

@@ -16,6 +16,7 @@ from afe_onnx.ir.graph import Graph, Node, Operand, Scope, Tensor
 from afe_onnx.ir.holder import MCT_DOMAIN
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.names import Namer
+from afe_onnx.ir.ports import Port
 from afe_onnx.ir.weight import Array, ArrayWeight, Weight
 
 
@@ -148,6 +149,16 @@ class Rewrite:
     def bypass(self, node: Node) -> None:
         """Remove a node; its readers get its first input."""
         self.edits.bypassed.add(node)
+
+    def drop_port(self, port: Port) -> None:
+        """Remove a state from a Loop or a Scan. Its readers must have been redirected."""
+        for node, index in port.sources:
+            self.edits.dropped.setdefault(node, set()).add(index)
+        self.edits.unlisted.add(port.targets[0])
+        owner = port.sources[0][0]
+        first = 2 if owner.op == "Loop" else 0  # the index of its first state
+        kept = [i for i in range(len(owner.outputs)) if i + first not in self.edits.dropped[owner]]
+        self.rename_outputs(owner, [owner.outputs[index].name for index in kept])
 
     def drop_holders(self) -> None:
         """Remove every MCT holder, and its domain."""
