@@ -21,7 +21,20 @@ STEPS = (
     "if",
     "loop",
     "norm",
+    "recurrent",
+    "einsum",
+    "wide",
 )
+# Weights whose size matters. All steps that draw one share it, in whichever subgraph they stand.
+LARGE = {
+    "up": normal(4, 1100, scale=0.3),
+    "down": normal(1100, 4, scale=0.03, seed=1),
+    "heads": normal(2, 4, 550, scale=0.3, seed=2),
+    "left": normal(2100, 2, scale=0.3, seed=3),
+    "gates": normal(1, 160, 4, scale=0.3, seed=4),
+    "memory": normal(1, 160, 40, scale=0.1, seed=5),
+    "narrow": normal(40, 4, scale=0.2, seed=6),
+}
 
 
 def info(name, element=TensorProto.FLOAT, shape=(2, 4)):
@@ -31,14 +44,17 @@ def info(name, element=TensorProto.FLOAT, shape=(2, 4)):
 class Builder:
     def __init__(self, draw, opset):
         self.draw, self.opset, self.count = draw, opset, 0
+        self.read = set()
         self.style = draw(st.sampled_from(NAMES))
         self.initializers = [
             numpy_helper.from_array(normal(4, 4, scale=0.3, seed=i), f"w{i}") for i in range(2)
         ]
         self.initializers.append(numpy_helper.from_array(normal(4), "bias"))
+        self.initializers += (numpy_helper.from_array(w, name) for name, w in LARGE.items())
 
     def op(self, nodes, op, *inputs, outputs=1, **attributes):
         self.count += 1
+        self.read.update(inputs)
         names = [self.style.format(self.count) + "'" * index for index in range(outputs)]
         name = self.draw(st.sampled_from(["", "same", f"n{names[0]}"]))
         nodes.append(helper.make_node(op, inputs, names, name, **attributes))
@@ -76,6 +92,18 @@ class Builder:
                     if pick([False, True])
                     else op("MatMul", x, weight)
                 )
+            case "recurrent":
+                steps = op("Reshape", x, self.constant(nodes, np.int64([2, 1, 4])))
+                states = op("LSTM", steps, "gates", "memory", hidden_size=40)
+                rows = op("Reshape", states, self.constant(nodes, np.int64([2, 40])))
+                return op("MatMul", rows, "narrow")
+            case "einsum" if self.opset >= 12:
+                spread = op("Einsum", x, "heads", equation="bd,hdn->bhn")
+                return op("MatMul", op("Flatten", spread), "down")
+            case "wide" if pick([False, True]):
+                return op("MatMul", op("Relu", op("MatMul", x, "up")), "down")
+            case "wide":
+                return op("Add", x, op("ReduceMean", op("MatMul", "left", other)))
             case "binary":
                 return op(pick(["Add", "Max"]), x, other)
             case "bias":
@@ -146,9 +174,8 @@ def models(draw):
     made = builder.body(nodes, ["x"], 0, 7)[1:]
     outputs = dict.fromkeys([made[-1], *draw(st.lists(st.sampled_from(made), max_size=2))])
     inputs = [info("x"), info("flag", TensorProto.BOOL, ())]
-    graph = helper.make_graph(
-        nodes, "random", inputs, list(map(info, outputs)), builder.initializers
-    )
+    used = [t for t in builder.initializers if t.name not in LARGE or t.name in builder.read]
+    graph = helper.make_graph(nodes, "random", inputs, list(map(info, outputs)), used)
     return helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", builder.opset)], ir_version=10
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from onnx import TensorProto
 
 from afe_onnx import annotate_model
 from afe_onnx.annotate.lists import quoted
@@ -15,7 +16,7 @@ from afe_onnx.conformance.departures import departures
 from afe_onnx.frontend import load_graph
 from afe_onnx.targets import load_target
 from tests.generator import models
-from tests.helpers import ORT_VERSION, check_valid, in_float, normal, run
+from tests.helpers import ORT_VERSION, check_valid, graphs, in_float, normal, run
 from tests.networks import IMAGES, networks
 
 ROWS = [{"x": normal(2, 4, scale=1), "flag": np.array(flag)} for flag in (True, False)]
@@ -83,3 +84,20 @@ def test_a_product_is_an_integer_kernel_exactly_if_it_is_planned_int8(model, tar
         planned = result.plan.precision(node.name)
         if planned in ("int8", "float32"):
             assert session.precisions[node.name] == planned, node.name
+
+
+@given(model=models(), name=st.sampled_from(["qdq", "weights"]))
+def test_each_large_weight_is_stored_once_and_as_integers(model, name):
+    assume(name == "qdq" or ORT_VERSION >= (1, 19))
+    target = load_target(name, without=load_target(name).rules)
+    result = annotate_model(model, target, data=ROWS * 2)
+    assert departures(result) == []
+    stored = [t for graph in graphs(result.to_proto().graph) for t in graph.initializer]
+    large = [t for t in stored if np.prod(t.dims) > 4096]
+    assert [t.name for t in large if t.data_type == TensorProto.FLOAT] == []
+    assert len(large) <= sum(np.prod(t.dims) > 4096 for t in model.graph.initializer)
+    for feeds in ROWS:
+        for want, got in zip(
+            run(in_float(model), feeds), run(result.to_proto(), feeds), strict=True
+        ):
+            assert np.abs(want - got).max() <= 0.1 + 0.5 * np.abs(want).max()

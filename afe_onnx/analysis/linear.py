@@ -97,10 +97,14 @@ class Linear(NamedTuple):
         return self.node.op in CONVOLUTIONS
 
     @property
+    def fits_blocks(self) -> bool:
+        """Whether it is one matrix on the right of a plain product, as blocks need."""
+        return self.slot == 1 and self.node.op in DENSE_PRODUCTS and self.view.rank == 2
+
+    @property
     def is_matrix(self) -> bool:
-        """Whether it is one matrix, which multiplies the last axis of the node's first input."""
-        is_plain = self.slot == 1 and self.node.op in DENSE_PRODUCTS and self.view.rank == 2
-        return is_plain and axes_of(self.node, 0, 2) == (1, 0)
+        """Whether it is such a matrix, and multiplies the last axis of the node's first input."""
+        return self.fits_blocks and axes_of(self.node, 0, 2) == (1, 0)
 
     @property
     def is_scaled(self) -> bool:

@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from afe_onnx.analysis.linear import axes_of
-from afe_onnx.analysis.ops import ALL_DATA, BARE_PRODUCTS, CONVOLUTIONS, LOOKUPS, WEIGHTED
+from afe_onnx.analysis.ops import (
+    ALL_DATA,
+    BARE_PRODUCTS,
+    CONVOLUTIONS,
+    WEIGHTED,
+    Use,
+    row_of,
+)
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.types import precision_of
@@ -20,13 +27,15 @@ def signals(node: Node) -> list[tuple[int, Tensor]]:
         return floats
     if node.op in WEIGHTED:
         return [(index, tensor) for index, tensor in floats if index < 2]
-    return [(i, tensor) for i, tensor in floats if i == 0 or (tensor.is_activation and i != 2)]
+    return [
+        (i, t) for i, t in floats if i == 0 or (t.is_activation and i != 2) or is_weight(node, i)
+    ]
 
 
 def is_weight(node: Node, index: int) -> bool:
     """Whether a kernel takes this input as a weight. Other constants are rounded as data is."""
-    is_place = index == 0 if node.op in LOOKUPS else index == 1 and node.op in WEIGHTED
-    return is_place and node.inputs[index].is_static
+    uses = (Use.WEIGHT, Use.TABLE, Use.GAIN) if node.op in WEIGHTED else (Use.WEIGHT, Use.TABLE)
+    return node.inputs[index].is_static and index in row_of(node.op).indices(*uses)
 
 
 def bias_of(graph: Graph, node: Node) -> Operand | None:

@@ -6,17 +6,19 @@ from afe_onnx.analysis.ops import MOVES, PRODUCTS
 from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
-DEQUANTIZED = "_dequantized"  # ends the name of each DequantizeLinear's result that afe writes
+DEQUANTIZED = "_dequantized"  # ends the name of each tensor that afe makes of integers
 _KEEP_STEPS = MOVES - {"Concat", "Where"} | {"MaxPool"}
 
 
 def is_quantized(graph: Graph) -> bool:
-    """Whether afe wrote its Q/DQ, or most of its products read nothing but integers."""
-    nodes = list(graph.nodes_of("DequantizeLinear"))
-    if graph.holders or not nodes:
+    """Whether afe wrote its integers, or most of its products read nothing but integers."""
+    if graph.holders:
         return False
-    if any(DEQUANTIZED in node.name and node.name.endswith("/DequantizeLinear") for node in nodes):
-        return True
+    for node in graph.nodes_of("DequantizeLinear", "Mul"):
+        if DEQUANTIZED in node.name and node.name.endswith(f"/{node.op}"):
+            return True
+    if not any(graph.nodes_of("DequantizeLinear")):
+        return False
     products = list(graph.nodes_of(*PRODUCTS))
     integer = sum(all(map(dequantizer, node.inputs[:2])) for node in products)
     return 2 * integer >= len(products)

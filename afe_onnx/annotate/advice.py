@@ -6,12 +6,16 @@ from collections import defaultdict
 
 from afe_onnx.analysis.estimate import is_anchored
 from afe_onnx.analysis.ops import ALL_PRODUCTS
+from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.work import relative_macs
+from afe_onnx.annotate.float_weights import weight_bytes_of
 from afe_onnx.annotate.overflow import OVERFLOW_RULE
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.plan import Choice, Plan, Rank
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
+
+_NOTABLE = 0.05  # of the weights' bytes
 
 
 def advice(plan: Plan, target: Target) -> list[str]:
@@ -29,6 +33,9 @@ def advice(plan: Plan, target: Target) -> list[str]:
         if choice.precision is not target.lowest and choice.origin != "tied_table"
     }
     found = _mostly_high(plan, target, high) if high else []
+    found += (
+        _unplaced(plan) if target.quantization.all_weights and not is_quantized(plan.graph) else []
+    )
     is_estimated = plan.graph.ranges is None and OVERFLOW_RULE in target.rules
     is_at_risk = target.lowest is Precision.FLOAT16 and len(high) < len(chosen)
     if is_estimated and is_at_risk and not is_anchored(plan.graph):
@@ -37,6 +44,18 @@ def advice(plan: Plan, target: Target) -> list[str]:
             " give samples with --data"
         )
     return found
+
+
+def _unplaced(plan: Plan) -> list[str]:
+    total, left = weight_bytes_of(plan)
+    unplaced = [weight for weight in left if not weight.is_placed]
+    if (share := sum(weight.nbytes for weight in unplaced) / (total or 1)) < _NOTABLE:
+        return []
+    others = f", and {len(unplaced) - 1} more" if unplaced[1:] else ""
+    return [
+        f"the weight {unplaced[0].name!r} stays float, since {unplaced[0].reason}{others};"
+        f" that is {share:.0%} of the weights' bytes"
+    ]
 
 
 def _mostly_high(plan: Plan, target: Target, high: dict[Node, Choice]) -> list[str]:

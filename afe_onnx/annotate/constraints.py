@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from afe_onnx.analysis.linear import WEIGHT_USES, Linear
 from afe_onnx.analysis.operands import bias_of
-from afe_onnx.analysis.ops import BARE_PRODUCTS, CONVOLUTIONS, PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, LOOKUPS, OPS, PRODUCTS
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.rules import rule_pins
 from afe_onnx.frontend.mct import has_activation_holders
@@ -61,7 +62,8 @@ def _operator_classes(graph: Graph, target: Target) -> Iterator[Pin]:
 def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]]:
     """The limit of each node that some integer kernel of its operator cannot run."""
     restricted = [op for row in target.kernels if row.lacks for op in row.ops]
-    for node in graph.nodes_of(*dict.fromkeys([*restricted, *PRODUCTS])):
+    weighted = (op for op, row in OPS.items() if row.indices(*WEIGHT_USES) and op not in LOOKUPS)
+    for node in graph.nodes_of(*dict.fromkeys([*restricted, *PRODUCTS, *weighted])):
         allowed = target.allowed(node.op)
         obstacles = {p: _obstacle(graph, node, target, p) for p in allowed if p.is_integer}
         if what := next(filter(None, obstacles.values()), None):
@@ -70,9 +72,8 @@ def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]
 
 
 def _obstacle(graph: Graph, node: Node, target: Target, precision: Precision) -> str | None:
-    kernel = target.kernel(node.op, precision)
-    view = view_of(graph, node.input(1))
-    if kernel.weights.needs_blocks and view and (view.rank != 2 or node.op in CONVOLUTIONS):
+    kernel = target.kernel_of(node, precision)
+    if kernel.weights.needs_blocks and not all(w.fits_blocks for w in Linear.all_of(graph, node)):
         return "a weight that is no matrix"
     has_integer_bias = kernel.bias == "int32" and kernel.inputs.is_integer
     if node.op not in BARE_PRODUCTS and has_integer_bias and (operand := bias_of(graph, node)):

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from afe_onnx.analysis.composites import composites
-from afe_onnx.analysis.operands import bias_of, is_weight, signals
+from afe_onnx.analysis.operands import bias_of, signals
 from afe_onnx.analysis.ops import PRODUCTS
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Node, Operand
@@ -31,12 +31,12 @@ def kernel_faults(plan: Plan, target: Target) -> Iterator[str]:
         reads = [(node, i) for i in range(len(node.inputs)) if (node, i) in plan.operands]
         if not precision.is_integer or not (reads or node.op in PRODUCTS):
             continue
-        kernel = target.kernel(node.op, precision)
+        kernel = target.kernel_of(node, precision)
         faults = [_shared_scale(plan, kernel, reads), _bias(plan, node, kernel)]
         passes = node.op in target.operators.layout and node.inputs[0].is_activation
         is_fused = target.quantization.completed.fuses_composites and node in members
         if not passes and not is_fused:
-            kernels = target.kernels_up_to(node.op, precision)
+            kernels = target.kernels_up_to(node, precision)
             faults += [_widths(plan, node, kernel, kernels), _result(plan, node, kernel, kernels)]
             if lacking := kernel.obstacle(node):
                 yield f"{node.name!r} is {precision}, whose kernel lacks {lacking}"
@@ -68,7 +68,7 @@ def _grid_fault(grid: Grid, spec: Spec, target: Target) -> str | None:
 def _widths(plan: Plan, node: Node, kernel: Kernel, lower: list[Kernel]) -> Iterator[str]:
     for index, tensor in signals(node):
         found = plan.operands.get((node, index))
-        is_stored = is_weight(node, index) and view_of(plan.graph, tensor) is not None
+        is_stored = kernel.reads_weight(node, index) and view_of(plan.graph, tensor) is not None
         wanted = kernel.weights if is_stored else kernel.inputs
         taken = {wanted if wanted.is_integer else None}
         if not is_stored and not kernel.requantize:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from afe_onnx.cli.terminal import counted, say, size, table
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from afe_onnx.report.summary import Row
     from afe_onnx.result import Result
 
-_MOST_LINES = 20
+_MOST_LINES, _MOST_WEIGHTS = 20, 3
 
 
 def print_result(result: Result, written: list[Path]) -> None:
@@ -42,6 +43,10 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
     if products := facts["products"]:
         low = facts["low_products"]
         say(f"products: {low} of {products} ({low / products:.0%}) run in {target.lowest}")
+    if (large := facts["large_weight_bytes"])["all"]:
+        total, small = large.values()
+        share = math.floor(100 * small / total)  # so that 100% means all
+        say(f"bytes:    {size(small)} of {size(total)} ({share}%) in large weights become integers")
     say(f"{account.label + ':':<10}{account.switches}")
     if calibration := facts["calibration"]:
         _print_calibration(calibration)
@@ -54,6 +59,9 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
             ((counted(r["nodes"], "node"), r["precision"], r["reason"]) for r in facts["raised"]),
             "  ",
         )
+    if floats := facts["float_weights"]:
+        say("the largest weights that stay float:")
+        table(((size(w["bytes"]), w["name"], w["reason"]) for w in floats[:_MOST_WEIGHTS]), "  ")
     if lines := facts["promote"]:
         say("list:")
         table(map(_matched, lines[:_MOST_LINES]), "  ")

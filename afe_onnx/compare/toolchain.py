@@ -81,7 +81,12 @@ def _mismatches(runner: Runner, plan: Plan, target: Target) -> list[Mismatch]:
     for name, actual in runner.precisions.items():
         node = plan.graph.fact(nodes_by_name).get(name)
         planned = plan.runs_at(node) if node else None
-        if node and planned and planned.is_integer and not target.rounds_activations:
+        if (
+            node
+            and planned
+            and planned.is_integer
+            and (target.only_stores(node) or not target.rounds_activations)
+        ):
             planned = precision_of(node.output.type)
         if planned and planned.activations != actual:
             found.append(Mismatch(name, planned, actual))

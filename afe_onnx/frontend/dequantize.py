@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph, Node
+from afe_onnx.ir.grid import spread_over
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.ir.weight import Array, ConvertedWeight, dtype_of
@@ -45,7 +46,5 @@ def _for_each(node: Node, index: int, start: int, count: int) -> Array:
     values = parameter.array()
     if values.size == 1:
         return values.reshape(()).astype(np.float32)
-    places = list(np.unravel_index(np.arange(start, start + count), stored.shape))
-    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
-    places[axis] //= block or 1
-    return np.asarray(values[tuple(places) if block else places[axis]], np.float32)
+    axis, block = node.attribute("axis", 1) % len(stored.shape), node.attribute("block_size", 0)
+    return spread_over(stored.shape, axis, block, start, count, values)

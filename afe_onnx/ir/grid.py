@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from afe_onnx.ir.precision import Precision
-from afe_onnx.ir.weight import Array, ConvertedWeight, Weight
+from afe_onnx.ir.weight import CHUNK, Array, ConvertedWeight, Weight
 
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
@@ -141,16 +141,20 @@ class Grid:
         scale, zero_point = self.scale, self.zero_point
         if self.axis is None:
             return scale, zero_point.astype(np.float32)
-        spread = partial(_spread, weight.shape, self.axis, self.block, start, count)
+        spread = partial(spread_over, weight.shape, self.axis, self.block, start, count)
         is_centred = not self.block and not zero_point.any()
         return spread(scale), np.zeros((), np.float32) if is_centred else spread(zero_point)
 
 
-def _spread(
+def spread_over(
     shape: tuple[int, ...], axis: int, block: int, start: int, count: int, values: Array
 ) -> Array:
     """A grid's scales or zero points, repeated for each of some consecutive values of a weight."""
     row = max(math.prod(shape[1:]), 1)
+    if row > CHUNK:  # so wide that whole rows would cost far more than the values asked for
+        places = list(np.unravel_index(np.arange(start, start + count), shape))
+        places[axis] //= block or 1
+        return values[tuple(places) if block else places[axis]].astype(np.float32)
     first, last = start // row, -(-(start + count) // row)
     if block and axis == 0:
         values = values[np.arange(first, last) // block]

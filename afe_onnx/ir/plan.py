@@ -112,6 +112,7 @@ class Plan:
     weights: dict[Operand, Weight] = field(default_factory=dict)  # stored in place of the model's
     specs: dict[Place, Spec] = field(default_factory=dict)  # what the grids are built from
     barriers: list[Place] = field(default_factory=list)  # that no optimizer may look through
+    widened: list[Operand] = field(default_factory=list)  # weights to turn into floats at load
     own_pairs: list[Operand] = field(default_factory=list)  # that share their Q/DQ with no other
     limits: dict[Tensor, float] = field(default_factory=dict)  # constants are clamped to these
     layers: dict[str, Tensor] = field(default_factory=dict)  # MCT layers that the list named
@@ -149,7 +150,10 @@ class Plan:
         switches = [s._replace(tensor=new) for s in self.switches if (new := twin(s.tensor))]
         tables = ("nodes", "tensors", "operands", "grids", "weights", "limits")
         parts: dict[str, Any] = {name: carried(getattr(self, name)) for name in tables}
-        parts |= {name: listed(getattr(self, name)) for name in ("held", "barriers", "own_pairs")}
+        parts |= {
+            name: listed(getattr(self, name))
+            for name in ("held", "barriers", "widened", "own_pairs")
+        }
         return Plan(graph, self.target, switches=switches, warnings=self.warnings, **parts)
 
     def to_json(self) -> str:

@@ -18,6 +18,7 @@ _FUSED = {
         *("EmbedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
         *("BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "Gelu", "QuickGelu"),
         *("FusedMatMul", "GroupNorm", "MatMulNBits", "NhwcConv", "SkipGroupNorm"),
+        *("FusedConv", "FusedGemm", "GemmFastGelu", "MoE", "PackedAttention"),
     ),
 }
 

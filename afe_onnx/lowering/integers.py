@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from afe_onnx.analysis.operands import is_weight, signals
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.operands import signals
+from afe_onnx.analysis.ops import LOOKUPS, PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.annotate.solvers.integers.quantize import QuantizeSolver
 from afe_onnx.frontend.dequantize import with_weights_dequantized
 from afe_onnx.frontend.fold import folded
 from afe_onnx.frontend.mct import has_activation_holders
+from afe_onnx.frontend.weights import (
+    with_carried_weights_hoisted,
+    with_equal_weights_shared,
+    with_sparse_weights_dense,
+)
 from afe_onnx.frontend.widen import in_float32
 from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Choice, Constraints, Place, Plan, Refined, Roundings
@@ -51,7 +56,7 @@ def _fault(target: Target) -> str | None:
             return f"precisions: {coarse} is for weights alone; extend the target weights"
     if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:
         return "precisions: quantization needs an integer type, and may add floats"
-    for op in () if target.rounds_activations else (*PRODUCTS, "Gather"):
+    for op in () if target.rounds_activations else (*PRODUCTS, *LOOKUPS):
         kernels = (target.kernel(op, p) for p in target.precisions if p.is_integer)
         if any(kernel.inputs.is_integer or kernel.result.is_integer for kernel in kernels):
             return f"kernels: where MatMul reads floats, give {op} float inputs and a float result"
@@ -66,9 +71,10 @@ def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph
     """An MCT export stays as it is, since its holders are about its weights as they stand."""
     if graph.holders or is_quantized(graph):
         return graph, []
+    graph = with_carried_weights_hoisted(with_sparse_weights_dense(graph))
     if target.rounds_activations:
         graph = in_float32(with_weights_dequantized(graph))
-    graph = folded(graph)
+    graph = with_equal_weights_shared(folded(graph))
     # With no float to keep a mask in, the mask must fit a grid.
     return arithmetic_masks(graph) if target.highest.is_integer else graph, []
 
@@ -119,7 +125,7 @@ def read_plan(graph: Graph, target: Target, width: Width) -> Plan:
     for node in graph.nodes:
         if node.op in _ADDED or node.output.is_static:
             continue
-        is_lookup = node.op == "Gather" and node.inputs[0].is_static
+        is_lookup = node.op in LOOKUPS and node.inputs[0].is_static
         indices = [0] if is_lookup else [index for index, _ in signals(node)]
         widths = {index: found for index in indices if (found := width((node, index)))}
         plan.operands.update(((node, index), found) for index, found in widths.items())
@@ -144,8 +150,9 @@ def _layer(head: Node, width: Width) -> list[Node]:
 def _of_layer(
     node: Node, target: Target, widths: dict[int, Precision], count: int, width: Width
 ) -> Precision | None:
-    weights = [p for index, p in widths.items() if is_weight(node, index)]
-    if weights and not target.rounds_activations:
+    kernel = target.kernel_of(node, target.lowest)
+    weights = [p for index, p in widths.items() if kernel.reads_weight(node, index)]
+    if weights and not kernel.inputs.is_integer:
         return weights[0]
     if not widths or len(widths) < count:
         return None
@@ -156,7 +163,7 @@ def _of_layer(
             if result
             else next(iter(weights), None)
         )
-    returns_floats = target.kernel(node.op, target.lowest).float_result
+    returns_floats = kernel.float_result
     is_narrow = {*widths.values()} == {Precision.INT8}
     if is_narrow and (returns_floats or result is Precision.INT8):
         return Precision.INT8

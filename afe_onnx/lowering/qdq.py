@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from onnx import TensorProto
 
-from afe_onnx.analysis.linear import Linear
-from afe_onnx.analysis.ops import DENSE_PRODUCTS
+from afe_onnx.analysis.ops import LOOKUPS
 from afe_onnx.analysis.quantized import DEQUANTIZED, dequantizer
+from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.constants import View, view_of
-from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
+from afe_onnx.ir.graph import Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, element_of, precision_of
-from afe_onnx.ir.weight import ArrayWeight, Weight, bits_of, transposed
+from afe_onnx.ir.weight import ArrayWeight, Weight, bits_of
 from afe_onnx.lowering import integers
 from afe_onnx.lowering.halves import Halves
-from afe_onnx.lowering.weights import FloatProducts
+from afe_onnx.lowering.weights import StoredWeights
 from afe_onnx.targets.format import Reading, Written
 from afe_onnx.targets.target import Target
 
@@ -28,7 +27,11 @@ from afe_onnx.targets.target import Target
 def opset(plan: Plan) -> int:
     """The opset needed: 10 for Q/DQ, 11 for a Clip, 13 for axes, 19 for FP16, 21 for int4/16."""
     needed = 0
+    widened = set(plan.widened)  # a Cast and a Mul need next to nothing
     for place, grid in plan.grids.items():
+        if place in widened:
+            needed = max(needed, 7)
+            continue
         least = grid.precision.opset if grid.storage_bits < 32 else 10
         needed = max(needed, least, 13 * (grid.axis is not None), 0 if grid.fills_storage else 11)
         if tensor_at(place).type != FLOAT32 and tensor_at(place).is_static:
@@ -40,21 +43,23 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
     """Store weights as integers, and put a Q/DQ pair wherever the plan rounds an activation."""
     rewrite.drop_holders()
     grids, folds = plan.grids, bool(target.quantization.completed.constant_folding)
-    writer = _Writer(rewrite, plan, grids, Halves(rewrite, plan), FloatProducts(rewrite), folds)
+    weights, widened = StoredWeights(rewrite, plan, folds), set(plan.widened)
+    writer = _Writer(rewrite, plan, Halves(rewrite, plan), weights)
     for place in plan.barriers:
         if isinstance(place, Tensor):
             writer.sources[place] = _barrier(rewrite, place, place.name)
-    for node in plan.graph.nodes_of("Gather"):
-        if (grid := grids.get((node, 0))) and grid.axis is not None:
-            writer.look_up(node, grid)
+    for node in plan.graph.nodes_of(*LOOKUPS):
+        grid, view = grids.get((node, 0)), view_of(plan.graph, node.inputs[0])
+        if view and grid and grid.axis is not None:
+            writer.sources[node.output] = weights.write_rows(node, view, grid)
     for tensor in plan.graph.tensors.values():
         if tensor in grids or tensor in writer.halves.made or tensor in writer.sources:
             for operand in tensor.uses:
                 if operand not in grids and not writer.halves.reads_directly(operand):
                     rewrite.rewire(operand, writer.value(tensor, operand[0].scope))
     for place, grid in grids.items():
-        if not isinstance(place, Tensor) and (place[0].op != "Gather" or grid.axis is None):
-            writer.round_operand(place, grid)
+        if not isinstance(place, Tensor) and (place[0].op not in LOOKUPS or grid.axis is None):
+            writer.round_operand(place, grid, place in widened)
     for operand, weight in plan.weights.items():
         if operand not in grids:  # a corrected bias that stays float
             name = f"{tensor_at(operand).name}_corrected"
@@ -81,54 +86,37 @@ def _anchor(tensor: Tensor, scope: Scope) -> Tensor:
 class _Writer:
     rewrite: Rewrite
     plan: Plan
-    grids: dict[Place, Grid]
     halves: Halves
-    float_products: FloatProducts
-    folds_transposes: bool  # the runtime does, so a tied weight is stored once
+    weights: StoredWeights
     sources: dict[Tensor, str] = field(default_factory=dict)  # read in place of a tensor
     _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _parameters: dict[tuple[Grid, Scope | None], list[str]] = field(default_factory=dict)
 
-    @cached_property
-    def _layouts(self) -> dict[Grid, set[object]]:
-        """The orders of axes in which each grid's weight is read."""
-        found: dict[Grid, set[object]] = {}
-        for place, grid in self.grids.items():
-            if view := view_of(self.rewrite.graph, tensor_at(place)):
-                found.setdefault(grid, set()).add(view.perm)
-        return found
-
     def value(self, tensor: Tensor, scope: Scope) -> str:
         """The name of a tensor's float32 values, after its own rounding."""
-        grid = self.grids.get(tensor)
+        grid = self.plan.grids.get(tensor)
         if grid and (view := view_of(self.rewrite.graph, tensor)):
             return self._weight(view, view.weight, grid, scope)
         source = self.sources.get(tensor) or self.halves.as_float32(tensor)
         return self._pair(tensor, source, grid, scope) if grid else source
 
-    def round_operand(self, operand: Operand, grid: Grid) -> None:
+    def round_operand(self, operand: Operand, grid: Grid, is_widened: bool) -> None:
         node, tensor = operand[0], tensor_at(operand)
-        view = view_of(self.rewrite.graph, tensor)
-        layer = Linear.of(self.rewrite.graph, *operand) if node.op in DENSE_PRODUCTS else None
-        if (
-            layer
-            and layer.view.rank == 2
-            and grid.axis is not None
-            and self._is_float_product(node)
-        ):
-            self.float_products.write(
-                layer, self.plan.weights.get(operand, layer.view.weight), grid
-            )
-            return
-        if view is None and self.grids.get(tensor) is grid:
-            name = self.value(tensor, node.scope)
-        elif view is None:
-            # onnxruntime aborts on two pairs in a row of which a subgraph holds only the end.
-            anchor = _anchor(tensor, node.scope) if tensor in self.grids else tensor
-            name = self._pair(anchor, self.value(tensor, anchor.scope), grid, node.scope)
+        if view := view_of(self.rewrite.graph, tensor):
+            weight = self.plan.weights.get(operand, view.weight)
+            if is_widened:
+                self.weights.write_widened(operand, view, weight, grid)
+            elif layer := self.weights.packed_layer(operand):
+                self.weights.write_packed(layer, weight, grid)
+            else:
+                self.rewrite.rewire(operand, self._weight(view, weight, grid, node.scope))
+        elif self.plan.grids.get(tensor) is grid:
+            self.rewrite.rewire(operand, self.value(tensor, node.scope))
         else:
-            name = self._weight(view, self.plan.weights.get(operand, view.weight), grid, node.scope)
-        self.rewrite.rewire(operand, name)
+            # onnxruntime aborts on two pairs in a row of which a subgraph holds only the end.
+            anchor = _anchor(tensor, node.scope) if tensor in self.plan.grids else tensor
+            name = self._pair(anchor, self.value(tensor, anchor.scope), grid, node.scope)
+            self.rewrite.rewire(operand, name)
 
     def round_again(self, operand: Operand) -> None:
         """Give one reader a pair of its own, on the grid that its input already lies on."""
@@ -137,10 +125,6 @@ class _Writer:
         anchor = _anchor(tensor_at(operand), scope)
         source = _barrier(self.rewrite, anchor, self.rewrite.reads(operand))
         self.rewrite.rewire(operand, self._pair(anchor, source, grid, scope))
-
-    def _is_float_product(self, node: Node) -> bool:
-        """Whether its weight alone is rounded, and by the plan's choice, not by a holder."""
-        return (node, 0) not in self.plan.operands and not self.plan.graph.holders
 
     def _pair(self, tensor: Tensor, source: str, grid: Grid, scope: Scope) -> str:
         key = source, grid
@@ -155,53 +139,11 @@ class _Writer:
             self._names[key] = self._apply("QuantizeLinear", tensor, source, grid, grid.axis)
         return self._dequantized(tensor, self._names[key], grid, grid.axis, scope)
 
-    def _integers(self, view: View, weight: Weight, grid: Grid, scope: Scope) -> str:
-        """The name of a weight's integers, transposed as such: a float Transpose would not fuse."""
-        key, name = (weight, grid, view.perm, scope), view.tensor.name
-        is_tied = self.folds_transposes and view.perm and len(self._layouts[grid]) > 1
-        if key not in self._names and is_tied:
-            stored = self._integers(view._replace(perm=None), weight, grid, scope)
-            self._names[key] = self.rewrite.insert(
-                _anchor(view.tensor, scope),
-                "Transpose",
-                [stored],
-                f"{name}_transposed",
-                perm=view.perm,
-            )
-        elif key not in self._names:
-            steps = grid.quantized(weight)
-            steps = transposed(steps, view.perm) if view.perm else steps
-            self._names[key] = self.rewrite.add_weight(f"{name}_quantized", steps, scope)
-        return self._names[key]
-
     def _weight(self, view: View, weight: Weight, grid: Grid, scope: Scope) -> str:
         axis = view.perm.index(grid.axis) if view.perm and grid.axis is not None else grid.axis
         return self._dequantized(
-            view.tensor, self._integers(view, weight, grid, scope), grid, axis, scope
+            view.tensor, self.weights.integers(view, weight, grid, scope), grid, axis, scope
         )
-
-    def look_up(self, node: Node, grid: Grid) -> None:
-        """Pick rows as integers, and scale those alone."""
-        rewrite, rows, indices = self.rewrite, node.output, node.inputs[1].name
-        view = view_of(rewrite.graph, node.inputs[0])
-        assert view, "only a stored table has a scale for each row"
-
-        def picked(role: str, values: ArrayWeight) -> str:
-            column = self._store(view.tensor, role, values)
-            return rewrite.insert(rows, "Gather", [column, indices], f"{rows.name}_{role}")
-
-        element = element_of(rows.type)
-        table = self._integers(view, view.weight, grid, node.scope)
-        rewrite.rewire((node, 0), table)
-        if not view.perm:
-            self.float_products.tables[grid, node.scope.owner] = table
-        rewrite.retype(rows.name, grid.element)
-        name = rewrite.insert(rows, "Cast", [rows.name], f"{rows.name}_steps", to=element)
-        if grid.zero_point.any():
-            zero = picked("zero_point", ArrayWeight(element, grid.zero_point[:, None]))
-            name = rewrite.insert(rows, "Sub", [name, zero], f"{rows.name}_centred")
-        scale = picked("scale", ArrayWeight(element, grid.scale[:, None]))
-        self.sources[rows] = rewrite.insert(rows, "Mul", [name, scale], rows.name + DEQUANTIZED)
 
     def _dequantized(
         self, tensor: Tensor, source: str, grid: Grid, axis: int | None, scope: Scope
@@ -249,10 +191,12 @@ def read(written: Written, target: Target) -> Reading | None:
     def width(place: Place) -> Precision | None:
         tensor = _after_pair(place) if isinstance(place, Tensor) else tensor_at(place)
         node = dequantizer(tensor)
+        if node is None and tensor.is_static and DEQUANTIZED in tensor.name:  # it is widened
+            tensor = origin(tensor, lambda step: step.op in ("Cast", "Mul", "Sub", "Transpose"))
         element = element_of((node.inputs[0] if node else tensor).type)
-        is_table = not isinstance(place, Tensor) and place[0].op == "Gather" and tensor.weight
+        is_stored = not isinstance(place, Tensor) and tensor.is_static
         is_integer = element and not TensorProto.DataType.Name(element).count("FLOAT")
-        if not is_integer or not (node or is_table):
+        if not is_integer or not (node or is_stored):
             return None
         return Precision.integer(bits_of(element), in_blocks=True)
 
@@ -263,7 +207,7 @@ def read(written: Written, target: Target) -> Reading | None:
 
 
 def _is_scaled(name: str) -> bool:
-    return name.endswith(DEQUANTIZED)
+    return DEQUANTIZED in name
 
 
 def _after_pair(tensor: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
-"""Weights that are dequantized for a float product, in the form that becomes MatMulNBits."""
+"""Store each weight's integers once, and give each reader the form that its runtime can use."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,77 +13,181 @@ from onnx import TensorProto
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.ops import OPS
 from afe_onnx.analysis.quantized import DEQUANTIZED
-from afe_onnx.ir.constants import View
-from afe_onnx.ir.graph import Node, Tensor
+from afe_onnx.ir.constants import View, view_of
+from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
-from afe_onnx.ir.weight import Array, ComputedWeight, Weight, dtype_of, transposed
+from afe_onnx.ir.weight import Array, ArrayWeight, ComputedWeight, Weight, dtype_of, transposed
+
+Perm = tuple[int, ...] | None
 
 
 @dataclass
-class FloatProducts:
-    """Writes each weight as inputs by outputs, with no other reader: onnxruntime fuses no other."""
+class StoredWeights:
+    """Writes a plan's integer weights. `folds` says that the runtime folds constants."""
 
     rewrite: Rewrite
-    tables: dict[tuple[Grid, Node | None], str] = field(default_factory=dict)  # by grid and owner
+    plan: Plan
+    folds: bool
+    _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _last: dict[tuple[object, ...], list[str]] = field(default_factory=dict)
 
-    def write(self, layer: Linear, weight: Weight, grid: Grid) -> None:
-        """Give a MatMul or a Gemm its weight."""
-        node, view = layer.node, layer.view
-        rewrite, name = self.rewrite, view.tensor.name
-        anchor = Tensor(name, node.scope)
-        is_flipped = layer.stored_axes.inputs == 1
-        key = weight, grid, is_flipped, node.scope
-        if key in self._last:
+    def __post_init__(self) -> None:
+        self._scopes: dict[Grid, set[Scope]] = {}
+        self._layouts: dict[Grid, set[Perm]] = {}  # the orders of axes in which it is read
+        self._read_otherwise: set[Grid] = set()  # than by a packed product
+        for place, grid in self.plan.grids.items():
+            if view := view_of(self.plan.graph, tensor_at(place)):
+                readers = place.readers if isinstance(place, Tensor) else place[:1]
+                self._scopes.setdefault(grid, set()).update(node.scope for node in readers)
+                layer = self.packed_layer(place)
+                self._read_otherwise.update(() if layer else [grid])
+                self._layouts.setdefault(grid, set()).add(_packed(layer) if layer else view.perm)
+
+    def packed_layer(self, place: Place) -> Linear | None:
+        """The product that reads a weight here, if it can become MatMulNBits."""
+        if isinstance(place, Tensor) or (place[0], 0) in self.plan.operands:
+            return None
+        layer = None if self.plan.graph.holders else Linear.of(self.plan.graph, *place)
+        is_packed = layer and layer.fits_blocks and self.plan.grids[place].axis is not None
+        return layer if is_packed and place not in self._widened else None
+
+    @cached_property
+    def _widened(self) -> set[Operand]:
+        return set(self.plan.widened)
+
+    def integers(self, view: View, weight: Weight, grid: Grid, scope: Scope) -> str:
+        """The name of a weight's integers in a reader's scope.
+
+        They are transposed as integers, since a float Transpose would not fuse.
+        """
+        is_tied = self.folds and len(self._layouts[grid]) > 1
+        stored = self._stored(view, weight, grid, None if is_tied else view.perm)
+        perm = view.perm if is_tied else None
+        if perm is None and self.folds and self._home(view, grid) is not scope:
+            perm = tuple(range(view.rank))  # an optimizer fuses only a subgraph's own constants
+        return self._transposed(stored, perm, scope) if perm else stored
+
+    def write_rows(self, node: Node, view: View, grid: Grid) -> str:
+        """Let a lookup pick integers. Returns the name of those rows, scaled."""
+        rewrite, rows, element = self.rewrite, node.output, element_of(node.output.type)
+
+        def picked(role: str, values: Array) -> str:
+            column = ArrayWeight(element, values.reshape(-1, *[1] * (view.rank - 1)))
+            name = self._parameter(view, f"row_{role}", grid, column)
+            return rewrite.insert(
+                rows, "Gather", [name, node.inputs[1].name], f"{rows.name}_{role}"
+            )
+
+        scope = node.scope if view.perm else self._home(view, grid)
+        rewrite.rewire((node, 0), self.integers(view, view.weight, grid, scope))
+        rewrite.retype(rows.name, grid.element)
+        name = rewrite.insert(rows, "Cast", [rows.name], f"{rows.name}_steps", to=element)
+        if grid.zero_point.any():
+            zero = picked("zero_point", grid.zero_point)
+            name = rewrite.insert(rows, "Sub", [name, zero], f"{rows.name}_centred")
+        return rewrite.insert(
+            rows, "Mul", [name, picked("scale", grid.scale)], rows.name + DEQUANTIZED
+        )
+
+    def write_widened(self, operand: Operand, view: View, weight: Weight, grid: Grid) -> None:
+        """A Cast and a Mul, which a runtime folds as it loads, unlike a DequantizeLinear."""
+        rewrite, home, stem = self.rewrite, self._home(view, grid), view.tensor.name
+        anchor, element = Tensor(stem, home), element_of(view.tensor.type)
+
+        def apply(op: str, name: str, role: str, values: Array, suffix: str) -> str:
+            if grid.axis is not None and not grid.block:
+                values = values.reshape([-1 if a == grid.axis else 1 for a in range(view.rank)])
+            values = values.transpose(view.perm) if view.perm and values.ndim else values
+            stored = rewrite.add_weight(f"{stem}_{role}", values.astype(np.float32), home)
+            return rewrite.insert(anchor, op, [name, stored], stem + suffix)
+
+        if (key := (weight, grid, view.perm, "widened")) not in self._names:
+            steps = self.integers(view, weight, grid, home)
+            name = rewrite.insert(anchor, "Cast", [steps], f"{stem}_steps", to=TensorProto.FLOAT)
+            if grid.zero_point.any():
+                name = apply("Sub", name, "zero_point", grid.zero_point, "_centred")
+            name = apply("Mul", name, "scale", grid.scale, DEQUANTIZED)
+            if element != TensorProto.FLOAT:  # a CPU folds no FP16 arithmetic
+                name = rewrite.insert(anchor, "Cast", [name], stem + DEQUANTIZED, to=element)
+            self._names[key] = name
+        rewrite.rewire(operand, self._names[key])
+
+    def write_packed(self, layer: Linear, weight: Weight, grid: Grid) -> None:
+        """Inputs by outputs, with no other reader: onnxruntime turns no other into MatMulNBits."""
+        node, view = layer.node, layer.view._replace(perm=_packed(layer))
+        if (key := (weight, grid, view.perm, node.scope)) in self._last:
             # The optimizer folds each Transpose into a copy; a chain, since it would merge twins.
-            inputs = [
-                self._copy(anchor, each, grid, index) for index, each in enumerate(self._last[key])
-            ]
+            perms = [(0, 1), *[(0, 1) if grid.block else (0,)] * 2]
+            copies = zip(self._last[key], perms, strict=False)
+            inputs = [self._transposed(name, perm, node.scope) for name, perm in copies]
         else:
-            inputs = self._stored(anchor, view, weight, grid, is_flipped)
+            steps = self.integers(view, weight, grid, node.scope)
+            if self.folds and not view.perm and grid in self._read_otherwise:
+                steps = self._transposed(steps, (0, 1), node.scope)
+            inputs = [steps, *self._packed_parameters(view, grid, node.scope)]
         self._last[key] = inputs
         layout: dict[str, Any] = (
             {"axis": 0, "block_size": grid.block} if grid.block else {"axis": 1}
         )
-        output = name + DEQUANTIZED
-        rewrite.rewire(
-            (node, 1), rewrite.insert(anchor, "DequantizeLinear", inputs, output, **layout)
-        )
+        anchor, output = Tensor(view.tensor.name, node.scope), view.tensor.name + DEQUANTIZED
+        name = self.rewrite.insert(anchor, "DequantizeLinear", inputs, output, **layout)
+        self.rewrite.rewire(layer.operand, name)
         if layer.axes.inputs == 1:
-            rewrite.drop_attributes(node, OPS[node.op].slots[1].flipped_by)
+            self.rewrite.drop_attributes(node, OPS[node.op].slots[1].flipped_by)
 
-    def _copy(self, anchor: Tensor, source: str, grid: Grid, index: int) -> str:
-        perm = [0, 1] if grid.block or index == 0 else [0]
-        return self.rewrite.insert(anchor, "Transpose", [source], f"{source}_copy", perm=perm)
+    def _packed_parameters(self, view: View, grid: Grid, scope: Scope) -> Iterator[str]:
+        """The scales, in FP16 where that loses nothing, and any zero points."""
+        element, shape = element_of(view.tensor.type), grid.scale.shape
+        kept = TensorProto.FLOAT16 if grid.block and _is_half(grid.scale) else element
 
-    def _stored(
-        self, anchor: Tensor, view: View, weight: Weight, grid: Grid, is_flipped: bool
-    ) -> list[str]:
-        rewrite, name, element = self.rewrite, anchor.name, element_of(view.tensor.type)
+        def local(role: str, values: Weight) -> str:
+            values = transposed(values, view.perm) if view.perm and grid.block else values
+            name = self._parameter(view, role, grid, values)
+            is_outer = self.folds and self._home(view, grid) is not scope
+            return self._transposed(name, tuple(range(len(shape))), scope) if is_outer else name
 
-        def store(role: str, values: Weight) -> str:
-            values = transposed(values, (1, 0)) if is_flipped and len(values.shape) == 2 else values
-            return rewrite.add_weight(f"{name}_{role}", values, anchor.scope)
-
-        if table := self.tables.get((grid, anchor.scope.owner)):
-            perm = [1, 0] if is_flipped else [0, 1]
-            steps = rewrite.insert(anchor, "Transpose", [table], f"{name}_transposed", perm=perm)
-        else:
-            steps = store("quantized", grid.quantized(weight))
-        shape = grid.scale.shape
-        is_half = bool(grid.block) and _is_half(grid.scale)
-        kept = TensorProto.FLOAT16 if is_half else element
-        scale = store(
+        scale = local(
             "scale", ComputedWeight(kept, shape, lambda: grid.scale.astype(dtype_of(kept)))
         )
         if kept != element:
-            scale = rewrite.insert(anchor, "Cast", [scale], f"{name}_wide_scale", to=element)
-        if not grid.zero_point.any() and grid.low < 0:
-            return [steps, scale]
-        zero_point = ComputedWeight(grid.element, shape, lambda: grid.zero_point.astype(grid.dtype))
-        return [steps, scale, store("zero_point", zero_point)]
+            anchor = Tensor(scale, scope)
+            scale = self.rewrite.insert(anchor, "Cast", [scale], f"{scale}_wide", to=element)
+        yield scale
+        if grid.zero_point.any() or grid.low >= 0:
+            zero = ComputedWeight(grid.element, shape, lambda: grid.zero_point.astype(grid.dtype))
+            yield local("zero_point", zero)
+
+    def _home(self, view: View, grid: Grid) -> Scope:
+        """Where a weight is stored: in its readers' scope, or in its own if they have several."""
+        first, *others = self._scopes[grid] or [view.tensor.scope]
+        return view.tensor.scope if others else first
+
+    def _stored(self, view: View, weight: Weight, grid: Grid, perm: Perm) -> str:
+        if (key := (weight, grid, perm)) not in self._names:
+            steps = transposed(grid.quantized(weight), perm) if perm else grid.quantized(weight)
+            name = f"{view.tensor.name}_quantized"
+            self._names[key] = self.rewrite.add_weight(name, steps, self._home(view, grid))
+        return self._names[key]
+
+    def _parameter(self, view: View, role: str, grid: Grid, values: Weight) -> str:
+        if (key := (role, grid, view.perm)) not in self._names:
+            name = f"{view.tensor.name}_{role}"
+            self._names[key] = self.rewrite.add_weight(name, values, self._home(view, grid))
+        return self._names[key]
+
+    def _transposed(self, name: str, perm: tuple[int, ...], scope: Scope) -> str:
+        if (key := (name, perm, scope)) not in self._names:
+            anchor, output = Tensor(name, scope), f"{name}_transposed"
+            self._names[key] = self.rewrite.insert(anchor, "Transpose", [name], output, perm=perm)
+        return self._names[key]
+
+
+def _packed(layer: Linear) -> Perm:
+    """The order of the stored axes that puts a matrix's inputs first."""
+    return (1, 0) if layer.stored_axes.inputs == 1 else None
 
 
 def _is_half(scale: Array) -> bool:

@@ -13,11 +13,14 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, MOVES, PRODUCTS
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.operands import signals
+from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, LOOKUPS, MOVES, OPS, PRODUCTS
 from afe_onnx.analysis.walks import scalar
-from afe_onnx.ir.graph import Node, Operand, Tensor
+from afe_onnx.ir.constants import view_of
+from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
-from afe_onnx.ir.plan import Place, Plan
+from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
@@ -30,7 +33,12 @@ def legalize(plan: Plan, target: Target) -> None:
     options = target.quantization.completed
     if math.isfinite(slack := options.clip_slack or 0):
         _round_before_clips(plan, slack)
-    if not (target.format.writes_pairs and target.rounds_activations and plan.grids):
+    if target.widens_weights and not plan.graph.holders:
+        plan.widened = list(_without_kernel(plan))
+    if not target.format.writes_pairs or not plan.grids:
+        return
+    if not target.rounds_activations:
+        plan.barriers = list(_ahead_of_clips(plan)) if options.barriers else []
         return
     if options.unsigned_if_shared:
         plan.grids.update(_unsigned_twins(plan, target))
@@ -61,6 +69,31 @@ def _round_before_clips(plan: Plan, slack: float) -> None:
         )
         if clips and inner.producer in plan.nodes:
             plan.grids[inner] = grid
+
+
+def _without_kernel(plan: Plan) -> Iterator[Operand]:
+    """The weights that no kernel reads as integers. A DequantizeLinear would run every time."""
+    for operand, spec in plan.specs.items():
+        if isinstance(operand, Tensor) or not view_of(plan.graph, tensor_at(operand)):
+            continue
+        node, layer = operand[0], Linear.of(plan.graph, *operand)
+        precision = plan.runs_at(node)
+        has_data = any(t.is_activation and (node, i) in plan.operands for i, t in signals(node))
+        if node.op in LOOKUPS:
+            has_kernel = spec.axis is not None or node.output in plan.grids
+        elif layer and layer.fits_blocks and spec.axis is not None:
+            has_kernel = precision is not None and precision.is_integer
+        else:
+            has_kernel = has_data or node.op not in OPS or not layer
+        if not has_kernel:
+            yield operand
+
+
+def _ahead_of_clips(plan: Plan) -> Iterator[Tensor]:
+    """onnxruntime makes no MatMulNBits of a product that only a Relu or a Clip reads."""
+    for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
+        if (node, 1) in plan.grids and [r.op for r in node.output.readers] in (["Relu"], ["Clip"]):
+            yield node.output
 
 
 def _separated_inputs(plan: Plan, target: Target) -> Iterator[Operand]:
@@ -164,11 +197,14 @@ def _unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:
     On x86 onnxruntime makes signed integers unsigned by itself, but only for a single reader.
     It then leaves an activation's neighbours in float, and may fail to load a weight.
     """
-    readers: Counter[Grid] = Counter()
+    widened = set(plan.widened)
+    readers: Counter[tuple[Grid, Scope]] = Counter()  # each subgraph reads a copy of its own
     for node in plan.graph.nodes_of(*PRODUCTS):
-        if node.inputs[1].is_static and (node, 1) in plan.grids:
-            readers[plan.grids[node, 1]] += 1
+        if node.inputs[1].is_static and (node, 1) in plan.grids and (node, 1) not in widened:
+            readers[plan.grids[node, 1], node.scope] += 1
     if target.quantization.activations == "asymmetric":  # but MCT's holders may be signed
-        readers.update({plan.grids[t]: len(t.uses) for t in plan.held if t.is_activation})
-    twins = {g: g.unsigned() for g, n in readers.items() if n > 1 and g.element == TensorProto.INT8}
+        readers.update(
+            {(plan.grids[t], t.scope): len(t.uses) for t in plan.held if t.is_activation}
+        )
+    twins = {grid: grid.unsigned() for (grid, _), n in readers.items() if n > 1 and _is_int8(grid)}
     return {place: twins[grid] for place, grid in plan.grids.items() if grid in twins}

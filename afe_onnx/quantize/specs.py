@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from afe_onnx.analysis.linear import axes_of
-from afe_onnx.analysis.operands import bias_of, channel_axis, is_weight
-from afe_onnx.analysis.ops import LOOKUPS, PRODUCTS
+from afe_onnx.analysis.operands import bias_of, channel_axis
+from afe_onnx.analysis.ops import CONVOLUTIONS, LOOKUPS, PRODUCTS
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.plan import Place, Plan, tensor_at
@@ -75,14 +75,14 @@ class Specs:
         """How a node's kernel reads one of its inputs, at the width that the plan gives it."""
         node, tensor, precision = operand[0], tensor_at(operand), plan.operands[operand]
         runs_at = plan.runs_at(node)
-        kernel = self.target.kernel(
-            node.op, runs_at if runs_at and runs_at.is_integer else precision
+        kernel = self.target.kernel_of(
+            node, runs_at if runs_at and runs_at.is_integer else precision
         )
         view, scheme = view_of(self.graph, tensor), kernel.scheme_at(*operand)
         holder = self.holder_before(tensor) if tensor.is_static else None
         if holder and keeps_grid(operand, self.target):
             return self.of_holder(holder)
-        if view and is_weight(*operand):
+        if view and kernel.reads_weight(*operand):
             return self.of_weight(operand, view, kernel, precision)
         if view:
             return Spec(precision.bits, scheme, ScaleSource.MEASURED, (view.tensor,))
@@ -91,12 +91,19 @@ class Specs:
     def of_weight(self, operand: Operand, view: View, kernel: Kernel, precision: Precision) -> Spec:
         """How a kernel reads a stored weight."""
         node, options = operand[0], self.target.quantization
+        axes = axes_of(*operand, view.rank)
         axis = channel_axis(*operand, view) if kernel.has_channel_scales(node) else None
+        if axes and kernel.has_channel_scales(node) and not kernel.inputs.is_integer:
+            axis = view.stored_axis(axes.outputs)  # no integer kernel limits it
         if node.op in LOOKUPS and axis is None:  # its rows are activations
             return Spec(precision.bits, kernel.input_scheme, ScaleSource.MEASURED, (view.tensor,))
         spec = Spec(precision.bits, kernel.weight_scheme, ScaleSource.STORED, (view.tensor,), axis)
-        if precision.needs_blocks and (axes := axes_of(*operand, view.rank)):
+        if axes and precision.needs_blocks:
             return spec._replace(axis=view.stored_axis(axes.inputs), block=options.block_size)
+        is_stack = view.rank > 2 and node.op not in (*CONVOLUTIONS, *LOOKUPS)
+        if axes and is_stack and axis is not None and self.target.widens_weights:
+            # One block of all inputs gives each matrix of the stack scales of its own.
+            return spec._replace(axis=view.stored_axis(axes.inputs), block=view.shape[axes.inputs])
         is_reduced = options.reduce_range and precision is Precision.INT8 and node.op in PRODUCTS
         return spec._replace(bits=spec.bits - is_reduced)
 
@@ -131,5 +138,5 @@ class Specs:
         if not operand or not view or view.perm or not view.weight.extent.finite:
             return None
         is_fused = plan.nodes.get(operand[0]) is choice and operand not in plan.operands
-        is_integer = self.target.kernel(node.op, choice.precision).bias == "int32"
+        is_integer = self.target.kernel_of(node, choice.precision).bias == "int32"
         return operand if is_fused and is_integer else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from afe_onnx.errors import ModelError
@@ -12,12 +14,14 @@ from afe_onnx.ir.weight import Array, Extent
 
 
 def weight_grid(spec: Spec) -> Grid:
-    """From the least to the greatest value, of each channel along the Spec's axis."""
-    view, bits, axis = stored_view(spec), spec.bits, spec.axis
-    least, most = _channel_extents(view, axis)
+    """From the least to the greatest value, of each channel or each block of the Spec."""
+    view = stored_view(spec)
+    least, most = _extents(view, spec) if spec.block else _channel_extents(view, spec.axis)
     if spec.scheme == "symmetric":
-        return Grid.symmetric(np.maximum(-least, most), 2 ** (bits - 1) - 1, axis)
-    return Grid.spanning(least, most, 2**bits - 1, axis)
+        grid = Grid.symmetric(np.maximum(-least, most), 2 ** (spec.bits - 1) - 1, spec.axis)
+    else:
+        grid = Grid.spanning(least, most, 2**spec.bits - 1, spec.axis)
+    return replace(grid, block=spec.block)
 
 
 def stored_view(spec: Spec) -> View:
@@ -59,3 +63,16 @@ def _channel_extents(view: View, axis: int | None) -> tuple[Array, Array]:
     # An all-zero channel borrows a scale, and with it a fine enough grid for its bias.
     is_dead = lows == highs
     return np.where(is_dead, least, lows), np.where(is_dead, most, highs)
+
+
+def _extents(view: View, spec: Spec) -> tuple[Array, Array]:
+    """The least and the greatest value along the Spec's whole axis."""
+    finite_extent(view)
+    weight, lows, highs = view.weight, [], []
+    for start, stop in weight.spans(weight.size // weight.shape[0]):
+        part = weight.read(start, stop).astype(np.float32).reshape(-1, *weight.shape[1:])
+        lows.append(part.min(spec.axis, keepdims=True))
+        highs.append(part.max(spec.axis, keepdims=True))
+    if spec.axis == 0:
+        return np.minimum.reduce(lows), np.maximum.reduce(highs)
+    return np.concatenate(lows), np.concatenate(highs)

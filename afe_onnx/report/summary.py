@@ -7,7 +7,9 @@ from typing import Any
 
 from afe_onnx.analysis.composites import Composite, composites
 from afe_onnx.analysis.ops import ALL_PRODUCTS
+from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.roles import Role, roles
+from afe_onnx.annotate.float_weights import weight_bytes_of
 from afe_onnx.annotate.lists import select
 from afe_onnx.annotate.lists.names import Names
 from afe_onnx.errors import PromoteListError
@@ -24,7 +26,9 @@ def summary(job: Job, plan: Plan) -> Row:
     products = [n for n in graph.nodes_of(*ALL_PRODUCTS) if n.output.type != "tensor(double)"]
     if target.lowest.is_integer and not target.rounds_activations:  # it rounds weights only
         products = list(filter(_has_weight, products))
-    low = [node for node in products if plan.runs_at(node) is target.lowest]
+    low = [n for n in products if plan.runs_at(n) is target.lowest and not target.only_stores(n)]
+    is_rounded = target.format.has_grids and not is_quantized(graph)
+    large, left = weight_bytes_of(plan) if is_rounded else (0, [])
     account = target.format.account(plan, target)
     stored = sum(t.weight.nbytes for t in graph.tensors.values() if t.weight)
     holders = Counter(holder.holds_weight for holder in job.source.holders.values())
@@ -42,6 +46,8 @@ def summary(job: Job, plan: Plan) -> Row:
         "low_products": len(low),
         "switches": len(plan.switches),
         "weight_bytes": {"before": stored, "after": account.stored_bytes},
+        "large_weight_bytes": {"all": large, "integer": large - sum(w.nbytes for w in left)},
+        "float_weights": [{"name": w.name, "bytes": w.nbytes, "reason": w.reason} for w in left],
         "raised": [
             {"precision": p, "reason": why, "nodes": n} for (p, why), n in raised.most_common()
         ],

@@ -9,7 +9,7 @@ from typing import Any
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
-_MEASURING = ("refiners", "operators.follow", "operators.supported", "quantization.size_budget")
+_MEASURING = ("refiners", "operators.follow", "operators.supported", "quantization.all_weights")
 _ON_ACTIVATIONS = (
     *("quantization.activations", "quantization.percentile", "quantization.requantize"),
     *("quantization.round_layout", "quantization.convert_holders", "operators.follow"),

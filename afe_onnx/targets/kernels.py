@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from afe_onnx.analysis.ops import DENSE_PRODUCTS, LOOKUPS, PRODUCTS
+from afe_onnx.analysis.operands import is_weight
+from afe_onnx.analysis.ops import DENSE_PRODUCTS, LOOKUPS, PRODUCTS, Use, row_of
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.spec import Scheme
@@ -32,6 +33,7 @@ class Quantization:
     block_size: int = 32  # how many input channels share a scale in a 4-bit weight
     size_budget: float = 0.0  # the share by which the refiner size_budget may enlarge the weights
     convert_holders: bool = False
+    all_weights: bool = False  # a large weight is stored as integers, whatever reads it
     # These follow `barriers` and `round_layout` unless they are set; read them from `completed`.
     constant_folding: bool | None = None
     unsigned_if_shared: bool | None = None
@@ -84,6 +86,11 @@ class Kernel:
     def has_channel_scales(self, node: Node) -> bool:
         """Whether a node's weight gets a scale for each output channel."""
         return self.per_channel and (self.per_channel_grouped or node.attribute("group", 1) == 1)
+
+    def reads_weight(self, node: Node, index: int) -> bool:
+        """Whether it takes an input as a weight. Other constants are rounded as data is."""
+        is_left = index in row_of(node.op).indices(Use.LEFT_FACTOR) and not self.inputs.is_integer
+        return is_weight(node, index) or (is_left and node.inputs[index].is_static)
 
     def obstacle(self, node: Node) -> str | None:
         """The names of the attributes that keep a node from using this kernel, or None."""

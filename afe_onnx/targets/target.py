@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
-from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
+from afe_onnx.analysis.linear import WEIGHT_USES
+from afe_onnx.analysis.ops import BARE_PRODUCTS, LOOKUPS, OPS, PRODUCTS
 from afe_onnx.errors import TargetError
-from afe_onnx.ir.graph import Graph
+from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Pin
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
@@ -245,10 +246,29 @@ class Target:
         """The kernel of a plain matrix product, which says what a precision means here."""
         return self.kernel(BARE_PRODUCTS[0], precision)
 
-    def kernels_up_to(self, op: str, precision: Precision) -> list[Kernel]:
-        """An operator's kernels from the lowest. Each takes the widths of those below."""
+    def kernel_of(self, node: Node, precision: Precision) -> Kernel:
+        """How one node runs at an integer precision."""
+        kernel, floats = self.kernel(node.op, precision), Precision.FLOAT32
+        return replace(kernel, inputs=floats, result=floats) if self.only_stores(node) else kernel
+
+    def kernels_up_to(self, node: Node, precision: Precision) -> list[Kernel]:
+        """A node's kernels from the lowest. Each takes the widths of those below."""
         lower = (p for p in self.ladder if p.is_integer and p.bits <= precision.bits)
-        return [self.kernel(op, each) for each in lower]
+        return [self.kernel_of(node, each) for each in lower]
+
+    def only_stores(self, node: Node) -> bool:
+        """Whether a node has weights but no integer kernel, and so computes in float."""
+        indices = self._stored_operands.get(node.op, ())
+        return any(node.input(index).name and node.input(index).is_static for index in indices)
+
+    @cached_property
+    def _stored_operands(self) -> dict[str, tuple[int, ...]]:
+        options, operators = self.quantization, self.operators
+        rounds_all = options.round_layout or (operators.rest or self.highest).is_integer
+        if rounds_all or not options.all_weights or not self.format.has_grids:
+            return {}
+        classed = {*operators.low, *operators.follow, *LOOKUPS}
+        return {op: row.indices(*WEIGHT_USES) for op, row in OPS.items() if op not in classed}
 
     @cached_property
     def _kernels(self) -> dict[tuple[str, Precision], Kernel]:
@@ -258,6 +278,11 @@ class Target:
     def rounds_activations(self) -> bool:
         """Whether its lowest kernels take integer activations, and not only integer weights."""
         return self.usual_kernel(self.lowest).inputs.is_integer
+
+    @property
+    def widens_weights(self) -> bool:
+        """Whether a weight without an integer kernel is written with a Cast and a Mul."""
+        return self.format.writes_pairs and bool(self.quantization.completed.constant_folding)
 
     @property
     def learning_steps(self) -> list[str]:

@@ -69,8 +69,17 @@ def changed(base: Target, table: dict[str, Any]) -> Target:
     if "kernels" in fields:  # rows add up, since `[[kernels]]` has no room for "..."
         fields["kernels"] = base.kernels + fields["kernels"]
     target = dataclasses.replace(base, **fields)
+    if _states_classes(table) and "all_weights" not in table.get("quantization", {}):
+        options = dataclasses.replace(target.quantization, all_weights=False)
+        target = dataclasses.replace(target, quantization=options)
     _check_operators(target)
     return target
+
+
+def _states_classes(table: dict[str, Any]) -> bool:
+    """Whether a file says for itself which operators are lowered, and so means no others."""
+    operators = table.get("operators", {})
+    return "rest" in operators or INHERITED not in operators.get("low", [INHERITED])
 
 
 def _fields(table: dict[str, Any], kinds: dict[str, Any], base: Any, prefix: str) -> dict[str, Any]:

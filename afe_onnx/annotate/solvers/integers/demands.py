@@ -26,7 +26,7 @@ class Demands:
         """A layer's kernel; None if it runs in a float."""
         if layer is None or not (precision := self.choices[layer].precision).is_integer:
             return None
-        return self.target.kernel(layer.op, precision)
+        return self.target.kernel_of(layer.head, precision)
 
     def widths(self, tensor: Tensor) -> list[Precision]:
         """The precision at which each reader takes a tensor. Holders take any, and are left out."""

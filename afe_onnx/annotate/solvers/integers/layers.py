@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import signals
-from afe_onnx.analysis.ops import PRODUCTS
+from afe_onnx.analysis.ops import OPS, PRODUCTS
 from afe_onnx.analysis.walks import origin, reads
 from afe_onnx.annotate.solvers.groups import Groups
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.plan import Limit, tensor_at
+from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.types import precision_of
 
 
@@ -65,9 +67,9 @@ class Layers:
         return iter(self._layers)
 
     def _has_weight(self, node: Node) -> bool:
-        index = 0 if node.op == "Gather" else 1 if node.op in PRODUCTS else None
-        view = None if index is None else view_of(self.graph, node.inputs[index])
-        return view is not None and view.rank > 1 and view.weight.size > 0
+        """A small factor on the left does not count: it is mostly a fixed transform."""
+        layers = Linear.all_of(self.graph, node) if node.op in OPS else ()
+        return any(layer.slot or layer.is_large or node.op not in PRODUCTS for layer in layers)
 
     def _operands(self, layer: Layer) -> list[Operand]:
         head = layer.head
@@ -121,8 +123,12 @@ class Layers:
 
     def lacks_range(self, layer: Layer) -> str | None:
         """Why the samples keep a layer off integers whoever asks, or None if they do not."""
-        if self.is_held or not self.groups.target.rounds_activations:
+        target = self.groups.target
+        if self.is_held or not target.rounds_activations or target.only_stores(layer.head):
             return None
+        if (owner := layer.head.scope.owner) and not is_enterable(layer.head.scope):
+            is_measured = self.graph.ranges is not None
+            return f"afe cannot measure inside {owner.op}" if is_measured else None
         tensors = [*map(tensor_at, layer.operands), *layer.sites]
         for tensor in (t for t in tensors if not self.has_range(t)):
             is_reached = tensor.name in (self.graph.ranges or ())

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from afe_onnx.analysis.composites import composites
-from afe_onnx.analysis.linear import LARGE_SIZE
+from afe_onnx.analysis.linear import LARGE_SIZE, Linear
 from afe_onnx.analysis.operands import bias_of, signals
-from afe_onnx.analysis.ops import BARE_PRODUCTS
+from afe_onnx.analysis.ops import BARE_PRODUCTS, INTEGER_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.annotate.choices import holder_choices
 from afe_onnx.annotate.constraints import unsupported
@@ -72,10 +72,10 @@ class QuantizeSolver:
         can_choose = self.all.is_data if is_whole else self.all.by_site.__contains__
         for subject, choice in chain(self.constraints.pins, pins):
             resolver.add(filter(can_choose, self.groups.named_by(subject, choice)), choice)
-        choices = self._choose(resolver)
+        choices, stored = self._choose(resolver)
         named = {t: c for t, c in resolver.winners.items() if t not in self.all.by_site}
         plan.warnings = resolver.warnings()
-        settle_widths(plan, self.target, self.all, choices, named)
+        settle_widths(plan, self.target, self.all, choices, named, stored)
         if is_whole:
             plan.switches = list(dict.fromkeys(self._switches(plan)))
         else:
@@ -83,19 +83,35 @@ class QuantizeSolver:
         plan.warnings += unsupported(self.graph, self.target)
         plan.warnings += self._about_unmeasured_products()
         plan.warnings += self._about_estimates(plan)
+        if found := Counter(node.op for node in self.graph.nodes_of(*INTEGER_PRODUCTS)):
+            names = ", ".join(f"{count} {op}" for op, count in found.items())
+            plan.warnings.append(
+                f"the model is already quantized ({names}), and those nodes stay as they are;"
+                " start from its float original"
+            )
         if Precision.FLOAT32 not in self.target.precisions:
             self._leave_floats_out(plan)
         return plan
 
-    def _choose(self, resolver: PinResolver[Tensor]) -> dict[Layer, Choice]:
-        """Each layer's precision: its winning pin or its default, within its limits."""
+    def _choose(
+        self, resolver: PinResolver[Tensor]
+    ) -> tuple[dict[Layer, Choice], dict[Layer, Precision]]:
+        """Each layer's precision: its winning pin or its default, within its limits.
+
+        A layer that is not measured computes in float, but its weights can still be stored small.
+        """
         choices: dict[Layer, Choice] = {}
+        stored: dict[Layer, Precision] = {}
         on_integers: set[Tensor] = set()
         for layer in self.all:
             key, limit = self._key(layer), layer.limit
             if key not in resolver.winners:
                 resolver.add([key], self._default(layer, on_integers, choices))
             if fault := self.all.lacks_range(layer):
+                asked = self.target.fit(resolver.winners[key].precision, layer.op)
+                is_seen = layer.sites[0].name in (self.graph.ranges or ())
+                if asked.is_integer and self.target.quantization.all_weights and not is_seen:
+                    stored[layer] = self.target.kernel(layer.op, asked).weights
                 resolver.add([key], Choice(Precision.FLOAT32, fault, "samples", Rank.SCHEMA))
             if self.holders:
                 limit = self.limits.get(key)
@@ -103,14 +119,14 @@ class QuantizeSolver:
                 resolver.restrict(key, limit)
             choices[layer] = choice = resolver.winners[key]
             if choice.precision.is_integer:
-                kernel = self.target.kernel(layer.op, choice.precision)
+                kernel = self.target.kernel_of(layer.head, choice.precision)
                 if kernel.result.is_integer and not kernel.float_result:
                     on_integers.update(layer.sites)
         for tensor in list(resolver.winners):
             # A pin on a layout operator, which belongs to no layer.
             if tensor not in self.all.by_site and tensor.producer in self.constraints.limits:
                 resolver.restrict(tensor, self.constraints.limits[tensor.producer])
-        return choices
+        return choices, stored
 
     def _key(self, layer: Layer) -> Tensor:
         """The site that a pin on this layer goes to."""
@@ -125,6 +141,15 @@ class QuantizeSolver:
         table = view_of(self.graph, node.inputs[0]) if node.op == "Gather" else None
         if table and table.weight.size > LARGE_SIZE:
             return Choice(target.lowest, "it reads a large table", "target")
+        if target.only_stores(node):
+            if not any(weight.is_large for weight in Linear.all_of(self.graph, node)):
+                return Choice(
+                    target.highest, "it has no integer kernel, and no large weight", "target"
+                )
+            least = next((p for p in target.ladder if not p.needs_blocks), target.highest)
+            return Choice(
+                least, f"its weights are stored in {least}; it computes in float", "target"
+            )
         product = self.all.adder_of(node)
         if product and choices[product].precision is target.lowest:
             return Choice(target.lowest, f"the {product.op} ahead of it adds its residual")
@@ -140,12 +165,14 @@ class QuantizeSolver:
 
     def _switches(self, plan: Plan) -> Iterator[Switch]:
         for node, own in plan.nodes.items():
+            is_stored = own.precision.is_integer and self.target.only_stores(node)
+            runs_at = Precision.FLOAT32 if is_stored else own.precision.activations
             for tensor in node.inputs:
                 choice = plan.tensors.get(tensor)
                 is_inner = choice is None and tensor.producer in plan.nodes
                 made = choice.precision if choice else Precision.FLOAT32
-                if tensor.is_activation and not is_inner and made is not own.precision.activations:
-                    yield Switch(tensor, made, own.precision.activations)
+                if tensor.is_activation and not is_inner and made is not runs_at:
+                    yield Switch(tensor, made, runs_at)
 
     def _leave_activations_out(self, plan: Plan) -> None:
         """For a target that quantizes only weights, reduce the plan to those and their readers."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import is_weight
 from afe_onnx.analysis.ops import PRODUCTS
 from afe_onnx.annotate.choices import INHERITED
@@ -30,9 +31,14 @@ def settle_widths(
     layers: Layers,
     choices: dict[Layer, Choice],
     named: dict[Tensor, Choice],
+    stored: dict[Layer, Precision],
 ) -> None:
-    """Fill the plan. `named` holds the pins on tensors that no layer makes."""
-    _Widths(plan, target, layers, choices, named).settle()
+    """Fill the plan.
+
+    `named` holds the pins on tensors that no layer makes, and `stored` the precision of the large
+    weights of layers that must compute in float.
+    """
+    _Widths(plan, target, layers, choices, named, stored).settle()
 
 
 @dataclass
@@ -42,6 +48,7 @@ class _Widths:
     layers: Layers
     choices: dict[Layer, Choice]
     named: dict[Tensor, Choice]
+    stored: dict[Layer, Precision]
     overruled: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -95,6 +102,9 @@ class _Widths:
         if self._lacks_holder(layer):
             self._widen(layer, "no holder rounds its result")
         asked, kernel = self.choices[layer], self.demands.kernel(layer)
+        if stored := self.stored.get(layer):
+            for weight in Linear.all_of(self.plan.graph, layer.head):
+                self._read(weight.operand, stored if weight.is_large else FLOAT32)
         # In an MCT export, what no holder rounds stays float, as it does in MCT.
         is_exact = self.layers.is_held and self.plan.graph.ranges is None
         has_inputs = not is_exact or all(map(self._is_held, layer.operands))
@@ -207,13 +217,13 @@ class _Widths:
         for site in layer.sites if kernel.shares_scale else ():
             if self._made(site).bits < kernel.result.bits:
                 self.plan.tensors[site] = self.choices[layer]._replace(precision=kernel.result)
-        narrower = {k.inputs for k in self.target.kernels_up_to(layer.op, kernel.precision)}
+        narrower = {k.inputs for k in self.target.kernels_up_to(layer.head, kernel.precision)}
         for operand, precision in zip(layer.operands, made, strict=True):
             tensor = tensor_at(operand)
             holder = weight_holder(self.plan.graph, tensor)
             if holder and keeps_grid(operand, self.target):
                 wanted = self.plan.graph.holders[holder].precision
-            elif is_weight(*operand) and view_of(self.plan.graph, tensor):
+            elif kernel.reads_weight(*operand) and view_of(self.plan.graph, tensor):
                 wanted = kernel.weights
             elif kernel.requantize or kernel.shares_scale:
                 wanted = kernel.inputs
