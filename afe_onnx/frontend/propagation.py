@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
 from onnx import TensorProto, ValueInfoProto
 from onnx.shape_inference import InferenceError
 
 from afe_onnx.errors import first_line
 from afe_onnx.frontend.lone_node import Form
+from afe_onnx.frontend.real_sizes import may_differ
 from afe_onnx.frontend.values import Values, measured
 from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Scope, Tensor
-from afe_onnx.ir.types import tensor_type
+from afe_onnx.ir.types import element_of, tensor_type
 from afe_onnx.ir.weight import ArrayWeight
 
 _TABLE = 1 << 22  # values; the mask of 2,048 tokens is the largest table that is stored
+_LARGEST_RUN = 1 << 26  # values of an input
 _OPEN = -1  # stands for an unknown dimension in a Shape's result
 
 
@@ -29,6 +32,7 @@ class Propagation:
         self.computed: list[Node] = []
         self.branches: dict[Node, Scope] = {}  # of the Ifs whose condition is known
         self.faults: list[tuple[Node, str]] = []  # nodes that are sure to fail, if they are needed
+        self.resized: list[Node] = []  # whose real sizes are not those that onnx infers
         self._infos = {t: info for scope in graph.scopes for t, info in _declarations(scope)}
         self._scope(graph.main, is_sure=True)
 
@@ -74,12 +78,24 @@ class Propagation:
             forms = self.values.lone.forms(node, inputs, list(map(self.values.of, node.inputs)))
             if node.op == "Reshape":
                 _check_sizes(inputs[0].dims, forms[0].dims)
-            return forms
+            return self._as_run(node, inputs, forms) if may_differ(node) else forms
         except InferenceError as error:
             # onnx 1.16 may stumble over an input that is left out.
             if is_sure and ABSENT not in node.inputs and self._takes_other_sizes(node, inputs):
                 self.faults.append((node, first_line(error).rpartition("Error] ")[2]))
             return [Form(tensor.type) for tensor in node.outputs]
+
+    def _as_run(self, node: Node, inputs: list[Form], inferred: list[Form]) -> list[Form]:
+        """The forms that onnxruntime gives a node's results, found by running it on zeros."""
+        values = [self.values.of(tensor) for tensor in node.inputs]
+        if not inputs[0].dims or not inferred[0].dims or math.prod(inputs[0].dims) > _LARGEST_RUN:
+            return inferred
+        values[0] = ArrayWeight(element_of(inputs[0].type), np.zeros(inputs[0].dims, np.float32))
+        results = self.values.try_to_run(node, inputs, values)
+        if not results or results[0].shape == inferred[0].dims:
+            return inferred
+        self.resized.append(node)
+        return [Form(form.type, results[0].shape) for form in inferred]
 
     def _takes_other_sizes(self, node: Node, inputs: list[Form]) -> bool:
         """Whether a node would accept inputs of these ranks, so that their sizes are at fault.

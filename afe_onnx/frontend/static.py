@@ -9,6 +9,7 @@ from afe_onnx.errors import ModelError
 from afe_onnx.frontend.inputs import sizes_of_symbols
 from afe_onnx.frontend.lone_node import Form
 from afe_onnx.frontend.propagation import Propagation
+from afe_onnx.frontend.real_sizes import drop_last_window, spell_out
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import EXIT, Graph, Node
 from afe_onnx.ir.rewrite import Rewrite
@@ -47,6 +48,12 @@ def with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
             raise ModelError(f"the shapes do not fit node {node.name!r} ({fault}); give others")
     for node in idle.difference(dead):
         rewrite.bypass(node)
+    for node in (node for node in known.resized if node not in dead):
+        spell_out(rewrite, node, known.form(node.output).dims or ())
+    for node in graph.nodes_of("AveragePool", "LpPool", "MaxPool"):
+        given, made = (known.form(tensor).dims for tensor in (node.inputs[0], node.output))
+        if given and made and node not in dead:
+            drop_last_window(rewrite, node, given, made)
     known.values.store(rewrite, [node for node in graph.nodes if node in computed])
     _declare(rewrite, known)
     return rebuilt(rewrite)
