@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from onnx import helper
 
-from afe_onnx.analysis.masks import masks
+from afe_onnx.analysis.masks import masks, softmax_gain
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.analysis.walks import scalar, source
 from afe_onnx.frontend.rebuild import rebuilt
@@ -20,6 +20,8 @@ from afe_onnx.ir.types import element_of
 from afe_onnx.ir.weight import Array, ConvertedWeight
 
 _HUGE = 1e4  # smaller entries of a mask are a bias that was folded into it
+_LARGEST = 3e4  # so that two masks can be added in FP16
+_LEAST_EFFECT = 100  # on the scores that a Softmax reads
 _DEEPEST = 24  # boolean nodes in a row
 _BOOL = "tensor(bool)"
 _MOVES = {
@@ -36,16 +38,20 @@ def arithmetic_masks(graph: Graph, limit: float = 100.0) -> Graph:
 
     100 suits a 16-bit grid, and 1e4 suits FP16. A row that is wholly masked, whose result means
     nothing, changes: it now attends as if it had no mask, and so needs no guard against NaN.
-    A model that tests how large its masked values are is returned as it is.
+    A mask that is scaled down on its way gets that much larger. A model that tests how large its
+    masked values are, or uses a mask in any other way, is returned as it is.
     """
     found = graph.fact(masks)
     guards = {n: test for n in graph.nodes_of("Where") if (test := _guarded(n, found.masked))}
     tests = set(graph.nodes_of(*_COMPARISONS)).difference(guards.values())
     if not found.constants or any(_sees_size(test, found.masked, limit) for test in tests):
         return graph
+    gains = {tensor: softmax_gain(graph, tensor) or 0 for tensor in found.constants}
+    if min(gains.values()) * _LARGEST < _LEAST_EFFECT:
+        return graph
     rewrite = Rewrite(graph)
-    for tensor in found.constants:
-        _shrink(rewrite, tensor, limit)
+    for tensor, gain in gains.items():
+        _shrink(rewrite, tensor, min(limit / gain, _LARGEST))
     for node in graph.nodes_of("Where"):
         is_mask = [tensor.is_static and tensor in found.masked for tensor in node.inputs[1:]]
         if node in guards:

@@ -14,7 +14,7 @@ from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.builder import Builder
 from afe_onnx.ir.constants import unaliased
 from afe_onnx.ir.graph import Graph, Tensor
-from afe_onnx.transforms.fusion import Fusion, fused
+from afe_onnx.transforms.fusion import Fusion, fused, keeps_axes
 
 _OPERATORS = {
     Kind.LAYER_NORM: ("LayerNormalization", 17),
@@ -41,7 +41,7 @@ def _fusion(graph: Graph, norm: Composite) -> Fusion | None:
     if any(tensor and tensor.type != norm.output.type for tensor in (norm.gain, norm.bias)):
         return None
     axes = sorted(axis % len(shape) for axis in norm.axes)
-    if not all(node.attribute("keepdims", 1) for node in norm.nodes) and not _is_restored(norm):
+    if not keeps_axes(graph, norm):
         return None
     if norm.kind is Kind.L2_NORM:
         if len(axes) > 1 or epsilon > _IDLE_FLOOR:
@@ -49,11 +49,6 @@ def _fusion(graph: Graph, norm: Composite) -> Fusion | None:
     elif not all(shape[axis] for axis in axes):
         return None
     return Fusion(_OPERATORS[norm.kind][1], _Norm(graph, norm, shape, axes, epsilon).write)
-
-
-def _is_restored(norm: Composite) -> bool:
-    """Whether a statistic gets back the axes that its reduction dropped."""
-    return any(node.op in ("Reshape", "Unsqueeze") for node in norm.nodes)
 
 
 @dataclass

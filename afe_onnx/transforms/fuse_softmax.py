@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import dropwhile
 
 from afe_onnx.analysis.composites import Composite, Kind, composites
@@ -10,6 +11,7 @@ from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.builder import Builder
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.rewrite import Rewrite
+from afe_onnx.transforms.fusion import keeps_axes
 
 _ANY_AXIS = 13  # the opset from which Softmax takes one axis, and not all from that one on
 
@@ -42,9 +44,8 @@ def _axis(graph: Graph, softmax: Composite) -> int | None:
     nodes = _from_exp(softmax)
     if not softmax.axes or softmax.axes[1:] or nodes[0].output.type != softmax.output.type:
         return None
-    is_kept = all(node.attribute("keepdims", 1) for node in nodes)
-    if not is_kept and not any(node.op in ("Reshape", "Unsqueeze") for node in nodes):
-        return None  # the sum is broadcast along another axis
+    if not keeps_axes(graph, replace(softmax, nodes=tuple(nodes))):
+        return None
     (axis,) = softmax.axes
     if graph.opset >= _ANY_AXIS or axis == -1:
         return axis

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from afe_onnx.analysis.composites import Composite, composites
+from afe_onnx.analysis.shapes import shapes
 from afe_onnx.errors import ModelError
 from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.frontend.rebuild import rebuilt
@@ -44,5 +45,29 @@ def _fusions(
     graph: Graph, fusion_of: Callable[[Graph, Composite], Fusion | None]
 ) -> dict[Composite, Fusion]:
     found = dict.fromkeys(graph.fact(composites).values())
-    alike = (composite for composite in found if composite.input.type == composite.output.type)
+    alike = (c for c in found if c.is_exact and c.input.type == c.output.type)
     return {composite: fusion for composite in alike if (fusion := fusion_of(graph, composite))}
+
+
+def keeps_axes(graph: Graph, composite: Composite) -> bool:
+    """Whether each statistic is broadcast along the very axes that it was taken over."""
+    dropped = sum(not node.attribute("keepdims", 1) for node in composite.nodes)
+    restoring = [node for node in composite.nodes if node.op in ("Reshape", "Unsqueeze")]
+    if not restoring or len(restoring) < dropped:
+        return not dropped
+    known, axes = graph.fact(shapes), composite.axes or ()
+    whole = known.get(composite.input) or ()
+    reduced = [
+        1 if axis in axes or axis - len(whole) in axes else n for axis, n in enumerate(whole)
+    ]
+
+    def restores(node: Node) -> bool:
+        if node.op == "Reshape":
+            return bool(whole) and list(known.get(node.output) or ()) == reduced
+        given = node.input(1).weight
+        own = given.array().ravel().tolist() if given else node.attribute("axes", [])
+        return {a % len(whole) if whole else a for a in own} == {
+            a % len(whole) if whole else a for a in axes
+        }
+
+    return all(map(restores, restoring))

@@ -14,10 +14,12 @@ import numpy as np
 from afe_onnx.analysis.composites.composite import Composite, Kind, enclosed, operands, sole_user
 from afe_onnx.analysis.walks import is_float, scalar, source
 from afe_onnx.ir.graph import Graph, Node, Tensor
+from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Array
 
 _POINTS = np.array([-40, -4, -2.5, -1.5, -0.7, 0, 0.3, 1, 2, 2.9, 4, 40])
 _TOLERANCE = 6e-3  # constants may be rounded to bfloat16
+_EXACT = 3e-4  # in float32
 _LONGEST_GATE = 4  # nodes from the gate's curve to the product with x
 _COPIES = ("Cast", "CastLike", "Identity")
 _SCALINGS = ("Mul", "Div")
@@ -99,8 +101,10 @@ def _identified(curve: Node, nodes: tuple[Node, ...], start: Tensor) -> Composit
             values[node.output] = result
         for kind, form, gate in _GATES[curve.op]:
             error = np.abs(values[nodes[-1].output] - _POINTS * gate)
-            if (error <= _TOLERANCE * np.maximum(np.abs(_POINTS), 0.1)).all():
-                return Composite(kind, nodes, start, form)
+            error = (error / np.maximum(np.abs(_POINTS), 0.1)).max()
+            if error <= _TOLERANCE:
+                is_exact = error <= _EXACT or any(t.type != FLOAT32 for t in curve.inputs if t.name)
+                return Composite(kind, nodes, start, form, is_exact=is_exact)
     return None
 
 

@@ -45,6 +45,7 @@ class Composite:
     epsilon: Tensor | None = None
     gain: Tensor | None = None
     bias: Tensor | None = None
+    is_exact: bool = True  # False for an activation whose constants are only near the usual ones
 
     @property
     def last(self) -> Node:

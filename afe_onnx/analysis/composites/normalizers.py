@@ -67,6 +67,8 @@ class _Divisor:
         elif node.op == "Pow" and (exponent := scalar(node.input(1))):
             self.power *= exponent
         elif node.op in ("Add", "Max", "Clip") and self.power > 0:
+            # An upper bound, or a second lower one, is no part of any norm.
+            self.is_scaled |= bool(node.input(2).name) or node.attribute("max") is not None
             if not constant or scalar(constant) != 0:  # max(variance, 0) only guards the root
                 self.is_scaled |= self.epsilon is not None or not constant or _is_vector(constant)
                 self.epsilon, self.epsilon_power = constant, self.power
