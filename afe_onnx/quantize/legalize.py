@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from afe_onnx.analysis.linear import Linear
-from afe_onnx.analysis.operands import signals
+from afe_onnx.analysis.operands import bias_of, signals
 from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, LOOKUPS, MOVES, OPS, PRODUCTS
 from afe_onnx.analysis.walks import scalar
 from afe_onnx.ir.constants import view_of
@@ -22,6 +22,7 @@ from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
+from afe_onnx.quantize.biases import bias_grids
 from afe_onnx.targets.target import Target
 
 _SEEN_THROUGH = MOVES | {"Add", "Clip", "MaxPool", "Relu"}
@@ -40,6 +41,8 @@ def legalize(plan: Plan, target: Target) -> None:
     if not target.rounds_activations:
         plan.barriers = list(_ahead_of_clips(plan)) if options.barriers else []
         return
+    if options.barriers:
+        _leave_room_for_biases(plan)
     if options.unsigned_if_shared:
         plan.grids.update(_unsigned_twins(plan, target))
     if options.barriers:
@@ -94,6 +97,22 @@ def _ahead_of_clips(plan: Plan) -> Iterator[Tensor]:
     for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
         if (node, 1) in plan.grids and [r.op for r in node.output.readers] in (["Relu"], ["Clip"]):
             yield node.output
+
+
+def _leave_room_for_biases(plan: Plan) -> None:
+    """onnxruntime turns a float bias between Q/DQ pairs into int32 itself, and lets it overflow."""
+    for node in plan.graph.nodes_of(*PRODUCTS):
+        operand, weights = bias_of(plan.graph, node), plan.grids.get((node, 1))
+        data = plan.grid((node, 0)) if (node, 0) in plan.operands else None
+        view = (
+            view_of(plan.graph, tensor_at(operand))
+            if operand and operand not in plan.grids
+            else None
+        )
+        if data and weights and operand and view and data.axis is None and node.inputs[1].is_static:
+            bias = plan.weights.get(operand, view.weight)
+            if bias.extent.finite and not bias.size % weights.scale.size:
+                plan.grids[node, 1], _ = bias_grids(data, weights, bias)
 
 
 def _separated_inputs(plan: Plan, target: Target) -> Iterator[Operand]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from afe_onnx import annotate_model
+from afe_onnx import annotate_model, compare_models
 from afe_onnx.compare.toolchain import open_runner
 from afe_onnx.targets import load_target
 from tests.helpers import ORT_VERSION, normal, parse, run
@@ -156,3 +156,32 @@ def test_a_quantized_model_stays_as_it_is():
     twice = annotate_model(once, "qdq")
     assert twice.warnings == ["the model is already quantized, and stays as it is"]
     assert twice.to_proto().graph.node == once.graph.node
+
+
+def test_a_line_cannot_put_masked_scores_on_a_grid():
+    text = """g (float[8,8] x) => (float[8,8] y) { s = MatMul(x, w) a = Add(s, mask)
+        p = Softmax(a) y = MatMul(p, x) }"""
+    model = parse(text, w=normal(8, 8), mask=np.triu(np.full((8, 8), -1e9, "f"), 1))
+    feeds = {"x": normal(8, 8, scale=1)}
+    result = annotate_model(model, "qdq", ["a int16", "p int16"], [feeds])
+    assert "no grid holds an attention mask" in " ".join(result.warnings)
+    assert np.abs(run(result.to_proto(), feeds)[0] - run(model, feeds)[0]).max() < 0.1
+
+
+def test_a_float_bias_does_not_overflow_where_the_session_rounds_it():
+    model = parse(
+        "g (float[1,4,4,4] x) => (float[1,4,4,4] y) { c = Conv(x, w, b) y = Relu(c) }",
+        w=normal(4, 4, 1, 1, scale=0.1),
+        b=[2, 4, 6, 8],
+    )
+    target, feeds = (
+        load_target("qdq", settings=["quantization.bias=float"]),
+        {"x": normal(1, 4, 4, 4)},
+    )
+    result = annotate_model(model, target, ["c int16"], [feeds])
+    assert compare_models(model, result, [feeds]).worst_sqnr_db > 60
+
+
+def test_a_count_is_protected_from_rounded_weights_too():
+    text = "g (float[2,8] x) => (float[2,8] y) { m = MatMul(x, w) y = Ceil(m) }"
+    assert annotate_model(parse(text, w=normal(8, 8)), "weights").plan.precision("m") == "float32"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.masks import masks
 from afe_onnx.analysis.operands import signals
 from afe_onnx.analysis.ops import OPS, PRODUCTS
 from afe_onnx.analysis.walks import origin, reads
@@ -17,6 +18,9 @@ from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.plan import Limit, tensor_at
 from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.types import precision_of
+from afe_onnx.ir.weight import Extent
+
+_HUGE_MASK = 5e3  # beside it, even 16 bits leave the scores no fine steps
 
 
 @dataclass(eq=False)
@@ -119,7 +123,10 @@ class Layers:
         if self.graph.ranges is None:
             return not self.graph.holders
         extent = self.graph.ranges.get(tensor.name)
-        return extent is not None and extent.finite
+        return extent is not None and extent.finite and not self._is_masked(tensor, extent)
+
+    def _is_masked(self, tensor: Tensor, extent: Extent) -> bool:
+        return extent.peak > _HUGE_MASK and tensor in self.graph.fact(masks).masked
 
     def lacks_range(self, layer: Layer) -> str | None:
         """Why the samples keep a layer off integers whoever asks, or None if they do not."""
@@ -129,8 +136,19 @@ class Layers:
         if (owner := layer.head.scope.owner) and not is_enterable(layer.head.scope):
             is_measured = self.graph.ranges is not None
             return f"afe cannot measure inside {owner.op}" if is_measured else None
-        tensors = [*map(tensor_at, layer.operands), *layer.sites]
-        for tensor in (t for t in tensors if not self.has_range(t)):
-            is_reached = tensor.name in (self.graph.ranges or ())
-            return f"the samples {'take it to infinity or NaN' if is_reached else 'never reach it'}"
+        operands, ranges = (
+            [tensor_at(operand) for operand in layer.operands],
+            self.graph.ranges or {},
+        )
+        for tensor in (t for t in [*operands, *layer.sites] if not self.has_range(t)):
+            if (
+                (extent := ranges.get(tensor.name))
+                and self._is_masked(tensor, extent)
+                and extent.finite
+            ):
+                return "no grid holds an attention mask beside the scores"
+            return f"the samples {'take it to infinity or NaN' if extent else 'never reach it'}"
+        extents = (ranges.get(tensor.name) for tensor in operands if tensor.is_activation)
+        if any(extent and not extent.peak for extent in extents):
+            return "it reads nothing but zeros on the samples"
         return None

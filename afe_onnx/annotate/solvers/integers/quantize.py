@@ -109,8 +109,9 @@ class QuantizeSolver:
                 resolver.add([key], self._default(layer, on_integers, choices))
             if fault := self.all.lacks_range(layer):
                 asked = self.target.fit(resolver.winners[key].precision, layer.op)
-                is_seen = layer.sites[0].name in (self.graph.ranges or ())
-                if asked.is_integer and self.target.quantization.all_weights and not is_seen:
+                extent = (self.graph.ranges or {}).get(layer.sites[0].name)
+                is_sound = extent is None or extent.finite
+                if asked.is_integer and self.target.quantization.all_weights and is_sound:
                     stored[layer] = self.target.kernel(layer.op, asked).weights
                 resolver.add([key], Choice(Precision.FLOAT32, fault, "samples", Rank.SCHEMA))
             if self.holders:
