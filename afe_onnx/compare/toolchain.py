@@ -10,10 +10,12 @@ from pathlib import Path
 from afe_onnx.compare.outputs import Scores
 from afe_onnx.errors import DataError, ModelError
 from afe_onnx.frontend import ModelLike, read_model
+from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.plan import Plan, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
 from afe_onnx.result import Result
+from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.runners import Runner, load_runner
 from afe_onnx.runtime.samples import Feeds
 from afe_onnx.storage import writer
@@ -43,11 +45,14 @@ class ToolchainFigures:
 
 
 def open_runner(name: str, annotated: ModelLike | Result) -> Runner:
-    """Compile a model on a runner. A model in memory is saved to a temporary file for that."""
+    """Compile a model on a runner. One in memory, or with noise, is saved to a temporary file."""
     runner = load_runner(name)
-    if isinstance(annotated, str | os.PathLike):
-        return runner(annotated)
     model = annotated._model if isinstance(annotated, Result) else read_model(annotated)
+    graph = index_model(model)
+    if (steady := with_fixed_noise(graph)) is not graph:
+        model = steady.model
+    elif isinstance(annotated, str | os.PathLike):
+        return runner(annotated)
     with tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True) as folder:
         return runner(writer.save(model, Path(folder, "model.onnx"))[0])
 

@@ -17,6 +17,7 @@ from afe_onnx.ir.plan import Place, Refined, Rounding, Roundings, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array
+from afe_onnx.runtime.noise import fix_noise
 from afe_onnx.runtime.samples import Feeds
 from afe_onnx.runtime.session import Session
 
@@ -74,6 +75,7 @@ class Simulation:
             rewrite.bypass(mark)
         self._clamp()
         self._values = widen(rewrite)
+        fix_noise(rewrite)
         kinds = {(place, _kind(r)): None for example in examples for place, r in example.items()}
         for place, kind in sorted(kinds, key=lambda key: not isinstance(key[0], Tensor)):
             self._add_switch(place, kind)
