@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from afe_onnx.cli import goals, options, samples
-from afe_onnx.cli.terminal import ProgressBar, complain, counted, say, say_json, table, warn
+from afe_onnx.cli.terminal import ProgressBar, counted, say, say_json, table, warn
 
 if TYPE_CHECKING:
     from afe_onnx.compare.comparison import Comparison
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from afe_onnx.runtime.samples import Data
     from afe_onnx.targets import Target
 
+_SLOWER = 1.1  # beyond the noise of a few runs
 _SHOWN = 10  # the most outputs or nodes to name; the JSON has them all
 
 
@@ -83,9 +84,7 @@ def command(
         warn(result.warnings)
         _print(result, metric)
     if metric and goal is not None and result.score is not None and not result.reached:
-        figure = metric.describe(result.score)
-        complain("error", f"{figure} misses the goal of {goals.worded(metric, goal)}")
-        raise SystemExit(options.GOAL_MISSED)
+        goals.miss(metric, result.score, goal)
 
 
 def _print(result: Comparison, metric: Metric | None) -> None:
@@ -104,6 +103,13 @@ def _print(result: Comparison, metric: Metric | None) -> None:
     if result.on:
         say(f"on {result.on.runner}: {worded(result.on.sqnr_db, result.on.score)}")
         _print_toolchain(result.on)
+    if result.read_as:
+        say(f"boxes reads {result.read_as}")
+    if ratio := result.time_ratio:
+        say(
+            f"run time: {ratio:.2f} of the original's here"
+            + ", so it is slower" * (ratio > _SLOWER)
+        )
     for file in result.files:
         say(f"read {file}")
     _print_layers(result)

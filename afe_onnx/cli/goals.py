@@ -1,16 +1,30 @@
-"""The options that name a metric and a goal, for `compare` and `search`."""
+"""The options that name a metric and a goal, for `annotate`, `compare` and `search`."""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from afe_onnx.cli.options import FINITE, Command, Option, with_options
+from afe_onnx.cli.options import FINITE, GOAL_MISSED, Command, Option, with_options
+from afe_onnx.cli.terminal import complain
 
 if TYPE_CHECKING:
-    from afe_onnx.runtime.accuracy import Metric
+    from afe_onnx.runtime.accuracy import Metric, UserMetric
+
+
+def _metric(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+    """Only the command line can name code: no target file or list does."""
+    path, _, name = (text or "").rpartition(":")
+    if path.endswith(".py"):
+        from afe_onnx.runtime.metric_file import FileMetric
+
+        (metric := FileMetric(path, name)).load()  # so that a bad file fails at once
+        return metric
+    if text is None or text.lower() in ("sqnr", "kl", "top1", "cosine", "boxes"):
+        return text and text.lower()
+    raise click.BadParameter("choose from sqnr, kl, top1, cosine, boxes or FILE.py:FUNCTION")
 
 
 def options(purpose: str) -> Option:
@@ -18,8 +32,9 @@ def options(purpose: str) -> Option:
     declared = (
         click.option(
             "--metric",
-            type=click.Choice(["sqnr", "kl", "top1", "cosine"], case_sensitive=False),
-            help="How to measure accuracy. Padding is left out.  [default: sqnr]",
+            metavar="METRIC",
+            callback=_metric,
+            help="sqnr, kl, top1, cosine, boxes, or your own FILE.py:FUNCTION.  [default: sqnr]",
         ),
         click.option("--goal", type=FINITE, metavar="X", help=f"{purpose}, by that metric."),
         click.option(
@@ -30,14 +45,16 @@ def options(purpose: str) -> Option:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_goal(
-            *, metric: str | None, goal: float | None, min_sqnr: float | None, **rest: Any
+            *,
+            metric: str | UserMetric | None,
+            goal: float | None,
+            min_sqnr: float | None,
+            **rest: Any,
         ) -> None:
-            from afe_onnx.runtime.accuracy import PLAIN_SQNR, metric_named
+            from afe_onnx.runtime.accuracy import PLAIN_SQNR, asked_metric
 
             if min_sqnr is None:
-                is_asked = metric or goal is not None
-                chosen = metric_named(metric or "sqnr", goal) if is_asked else None
-                command(metric=chosen, goal=goal, **rest)
+                command(metric=asked_metric(metric, goal), goal=goal, **rest)
             elif goal is None and metric in (None, "sqnr"):
                 command(metric=PLAIN_SQNR, goal=min_sqnr, **rest)
             else:
@@ -51,3 +68,10 @@ def options(purpose: str) -> Option:
 def worded(metric: Metric, goal: float) -> str:
     """A goal for a message, such as "30 dB" or "0.03 for kl"."""
     return f"{goal:g} dB" if metric.name == "sqnr" else f"{goal:g} for {metric.name}"
+
+
+def miss(metric: Metric, score: float, goal: float) -> NoReturn:
+    """Say that a goal is missed, and exit with the code for that."""
+    what = "a ruined output" if metric.reaches(score, goal) else metric.describe(score)
+    complain("error", f"{what} misses the goal of {worded(metric, goal)}")
+    raise SystemExit(GOAL_MISSED)

@@ -12,6 +12,7 @@ from afe_onnx.compare.outputs import Case, OutputFigures, OutputTable, Scores
 from afe_onnx.compare.proposals import proposals
 from afe_onnx.compare.reading import graph_of, read_back
 from afe_onnx.compare.tensors import Overflow, TensorErrors
+from afe_onnx.compare.timing import time_ratio
 from afe_onnx.compare.toolchain import (
     ToolchainFigures,
     default_session,
@@ -23,7 +24,15 @@ from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
 from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.result import Result
-from afe_onnx.runtime.accuracy import KL, PLAIN_SQNR, Metric, metric_named
+from afe_onnx.runtime.accuracy import (
+    BOXES,
+    KL,
+    PLAIN_SQNR,
+    POOLED_SQNR,
+    Metric,
+    UserMetric,
+    asked_metric,
+)
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.runners import load_runner
 from afe_onnx.runtime.samples import Data, Samples
@@ -53,6 +62,9 @@ class Comparison:
     simulated_score: float | None = None
     default_session_score: float | None = None
     on: ToolchainFigures | None = None
+    # Its run time over the original's, in the default session. No two runs give the same.
+    time_ratio: float | None = field(default=None, compare=False)
+    read_as: str | None = None  # how the metric `boxes` has read the outputs
 
     @property
     def worst_sqnr_db(self) -> float:
@@ -73,16 +85,17 @@ def compare_models(
     target: TargetLike = "sima",
     providers: Sequence[str] = (),
     progress: Progress | None = None,
-    metric: str | None = None,
+    metric: str | UserMetric | None = None,
     goal: float | None = None,
     on: str | None = None,
 ) -> Comparison:
     """Simulate `annotated` on the samples, and measure its error against `original` in float.
 
     `target` is the one that `annotated` was written for; a built-in format is found without it.
-    `metric` is "sqnr", "kl", "top1" or "cosine". `on` names a runner that also runs the model.
+    `metric` is "sqnr", "kl", "top1", "cosine", "boxes", or a function for which higher is better.
+    `on` names a runner that also runs the model.
     """
-    chosen = metric_named(metric or "sqnr", goal) if metric or goal is not None else None
+    chosen = asked_metric(metric, goal)
     loaded = load_target(target)
     return compare(original, annotated, data, loaded, providers, progress, chosen, goal, on)
 
@@ -103,7 +116,7 @@ def compare(
         load_runner(on)  # report a missing toolchain before any long run
     source = with_functions_inlined(with_fake_quant_as_holders(load_graph(original)))
     graph = graph_of(annotated, source)
-    samples = Samples(data, graph).replayable()
+    samples = Samples(data, graph, source).replayable()
     output = read_back(annotated, graph, source, target, samples, providers)
     reference = without_holders(source)
     errors, table = TensorErrors(reference, output), OutputTable(reference)
@@ -127,10 +140,11 @@ def compare(
         if progress:
             progress("comparing", count, samples.count)
 
+    (simulated.asked or simulated.plain).require_evidence()
     layers = find_layers(errors)
     result = Comparison(simulated.sqnr_db, samples.count, table.rows(), errors.overflow, layers, [])
     result.files = [str(path) for path in output.files]
-    result.warnings = [*output.warnings, *samples.warnings, *notes]
+    result.warnings = [*output.warnings, *samples.warnings, *notes, *table.warnings]
     if output.reading.fuses and _DEFAULT_SESSION in real:
         _, scores = real[_DEFAULT_SESSION]
         result.default_session_sqnr_db, result.default_session_score = scores.sqnr_db, scores.score
@@ -141,11 +155,20 @@ def compare(
         figures = [simulated.score, *(scores.score for _, scores in real.values())]
         result.metric, result.simulated_score = metric.name, simulated.score
         result.score = worst = max((f for f in figures if f is not None), key=metric.to_error)
-        result.reached = None if goal is None else metric.reaches(worst, goal)
+        asked = [each.asked for each in (simulated, *(s for _, s in real.values())) if each.asked]
+        ruined = dict.fromkeys(name for accuracy in asked for name in accuracy.ruined)
+        result.warnings += (
+            f"{metric.name} leaves out {name!r}, which is ruined" for name in ruined
+        )
+        result.reached = None if goal is None else metric.reaches(worst, goal) and not ruined
+        result.read_as = asked[0].head.wording if asked[0].head else None
+    real.clear()
+    result.time_ratio = time_ratio(reference, output, cases[0].feeds, providers)
     if proposed := proposals(errors, layers):
         job = annotated._job if isinstance(annotated, Result) else None
-        # Top-1 agreement moves in steps, so KL judges the lines in its place.
+        # Top-1 agreement and boxes move in steps, so a smooth metric judges in their place.
         judge = KL if metric and metric.needs_scores else metric or PLAIN_SQNR
+        judge = POOLED_SQNR if judge is BOXES else judge
         result.promote = helpful_lines(
             proposed, output, source, job, samples, cases, judge, providers
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.ir.graph import Graph
-from afe_onnx.runtime.accuracy import KL, PLAIN_SQNR, TOP1, Accuracy, Metric, Sums, pairs
+from afe_onnx.runtime.accuracy import KL, PLAIN_SQNR, TOP1, Accuracy, Metric, Sums, is_void, pairs
 from afe_onnx.runtime.metrics import Difference, Outputs, ratio, scored_pairs
 from afe_onnx.runtime.samples import Feeds
 
@@ -42,23 +42,23 @@ class Scores:
 
     def __init__(self, reference: Graph, metric: Metric | None) -> None:
         traits = reference.fact(output_traits)
-        self._plain = Accuracy(traits, PLAIN_SQNR)
-        self._asked = Accuracy(traits, metric) if metric else None
+        self.plain = Accuracy(traits, PLAIN_SQNR)
+        self.asked = Accuracy(traits, metric) if metric else None
 
     def add(self, expected: Outputs, actual: Outputs, feeds: Outputs) -> None:
         """Count one sample."""
-        for accuracy in filter(None, (self._plain, self._asked)):
+        for accuracy in filter(None, (self.plain, self.asked)):
             accuracy.add(expected, actual, feeds)
 
     @property
     def sqnr_db(self) -> float:
         """The SQNR of the worst output on the worst sample."""
-        return self._plain.value
+        return self.plain.value
 
     @property
     def score(self) -> float | None:
         """The value of the metric that was asked for, if any."""
-        return self._asked.value if self._asked else None
+        return self.asked.value if self.asked else None
 
 
 class OutputTable:
@@ -67,12 +67,15 @@ class OutputTable:
     def __init__(self, reference: Graph) -> None:
         self._traits = reference.fact(output_traits)
         self._differences = {tensor.name: list[Difference]() for tensor in reference.main.outputs}
+        self._scored: dict[str, None] = {}
         self._sums: dict[tuple[str, Metric], Sums] = {}
 
     def add(self, expected: Outputs, actual: Outputs, feeds: Outputs) -> None:
         """Count one sample."""
         for name, want, got in scored_pairs(expected, actual):
-            self._differences[name].append(Difference.between(want, got))
+            self._scored[name] = None
+            if want.shape != got.shape or not is_void(want):
+                self._differences[name].append(Difference.between(want, got))
         # Each output is passed alone, so that an integer one is scored too, as labels.
         for name, value in expected.items():
             for _, pair in pairs(self._traits, {name: value}, actual, feeds):
@@ -80,6 +83,15 @@ class OutputTable:
                 for metric in metrics if pair.are_scores else ():
                     old = self._sums.get((name, metric), (0, 0))
                     self._sums[name, metric] = metric.merged(old, metric.measure(pair))
+
+    @property
+    def warnings(self) -> list[str]:
+        """About the float outputs of which no sample has shown anything."""
+        names = [name for name in self._scored if not self._differences[name]]
+        return [
+            f"the original's {name!r} is empty or NaN on all samples, so it is not checked"
+            for name in names
+        ]
 
     def rows(self) -> list[OutputFigures]:
         """The figures of each output, in the model's order."""

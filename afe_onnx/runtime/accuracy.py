@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import neg
 from typing import NamedTuple
 
 import numpy as np
 
 from afe_onnx.analysis.outputs import OutputTraits
-from afe_onnx.errors import AfeError
+from afe_onnx.errors import AfeError, DataError
 from afe_onnx.ir.weight import CHUNK, Array
+from afe_onnx.runtime.boxes import Head, find_head, mismatch
 from afe_onnx.runtime.metrics import (
     BROKEN_DB,
     EXACT_DB,
@@ -25,6 +27,10 @@ from afe_onnx.runtime.metrics import (
 BROKEN_KL = 1000.0  # stands for infinity, which JSON lacks
 _LEAST_PROBABILITY = 1e-6  # a rounded probability may be zero, which has no logarithm
 
+_SURE_CLASS = 0.3  # the mean probability of the best class
+RUINED_DB = 6.0  # an output below this is ruined, whatever a metric says of the others
+# Takes the original's outputs and another model's, one dict for each sample. Higher is better.
+UserMetric = Callable[[Sequence[Outputs], Sequence[Outputs]], float]
 Sums = tuple[float, float]  # an amount of error, and the amount of signal that it is part of
 
 
@@ -101,6 +107,9 @@ class Metric:
     is_pooled: bool = False  # over the samples; otherwise the worst sample counts
     needs_scores: bool = False
     skips_padding: bool = True
+    function: UserMetric | None = None  # a user's own, in place of `measure`
+    good: float = math.nan  # the values from which a result is good, and below which it is poor
+    poor: float = math.nan
 
     def merged(self, old: Sums, new: Sums) -> Sums:
         """What `measure` gave for two sets of samples, as one."""
@@ -110,24 +119,29 @@ class Metric:
     def describe(self, value: float) -> str:
         """A value with its unit, such as "31.2 dB" or "KL 0.012"."""
         words = {EXACT_DB: "exact", BROKEN_DB: "broken", BROKEN_KL: "broken"}
-        return words.get(value) or self.wording.format(value)
+        return (not self.function and words.get(value)) or self.wording.format(value)
 
     def reaches(self, value: float, goal: float) -> bool:
         """Whether a value is at least as good as a goal."""
         return self.to_error(value) <= self.to_error(goal)
 
 
-SQNR = Metric("sqnr", "{:.1f} dB", _noise, decibels, _relative_noise)
-KL = Metric("kl", "KL {:.3g}", _divergence, _capped, float, is_pooled=True, needs_scores=True)
-TOP1 = Metric("top1", "top-1 {:.1%}", _disagreement, _complement, _complement, True, True)
-COSINE = Metric("cosine", "cosine {:.6f}", _angle, _complement, _complement)
-METRICS = {metric.name: metric for metric in (SQNR, KL, TOP1, COSINE)}
+SQNR = Metric("sqnr", "{:.1f} dB", _noise, decibels, _relative_noise, good=20, poor=14)
+KL = Metric("kl", "KL {:.3g}", _divergence, _capped, float, True, True, good=0.1, poor=0.25)
+_ONE_LESS = _complement, _complement
+TOP1 = Metric("top1", "top-1 {:.1%}", _disagreement, *_ONE_LESS, True, True, good=0.95, poor=0.8)
+COSINE = Metric("cosine", "cosine {:.6f}", _angle, *_ONE_LESS, good=0.995, poor=0.98)
+BOXES = Metric("boxes", "box overlap {:.3f}", _noise, *_ONE_LESS, True, good=0.9, poor=0.75)
+METRICS = {metric.name: metric for metric in (SQNR, KL, TOP1, COSINE, BOXES)}
 PLAIN_SQNR = replace(SQNR, skips_padding=False)  # the figure of `--min-sqnr` and `sqnr_db`
 POOLED_SQNR = replace(SQNR, is_pooled=True)
 
 
-def metric_named(name: str, goal: float | None = None) -> Metric:
-    """One of `METRICS`, once it is sure that the goal is a value that it can take."""
+def metric_named(name: str | UserMetric, goal: float | None = None) -> Metric:
+    """One of `METRICS` or a caller's function, once it is sure that it can take the goal."""
+    if not isinstance(name, str):
+        own = getattr(name, "name", None) or getattr(name, "__name__", "metric")
+        return Metric(own, "{:.4g}", _noise, neg, neg, function=name)
     if name not in METRICS:
         raise AfeError(f"there is no metric {name!r}; choose from {', '.join(METRICS)}")
     metric = METRICS[name]
@@ -137,16 +151,26 @@ def metric_named(name: str, goal: float | None = None) -> Metric:
     return metric
 
 
+def asked_metric(name: str | UserMetric | None, goal: float | None) -> Metric | None:
+    """The metric of a library call, in which a goal alone is one for the SQNR."""
+    return metric_named(name or "sqnr", goal) if name or goal is not None else None
+
+
 class Accuracy:
     """Adds up a metric, one sample at a time. The worst output counts.
 
     With no metric it takes the mean KL divergence if the outputs are class scores, and otherwise
     the SQNR over all samples. Two forms of one model compare by `error`, where less is better.
+    An output that is empty or all NaN in the original proves nothing, and is passed over.
     """
 
     def __init__(self, traits: OutputTraits, metric: Metric | None = None) -> None:
         self.traits, self._metric = traits, metric
+        self.head: Head | None = None  # how a detector's outputs are read
+        self.count = 0  # of the samples that proved something
         self._sums: dict[str, Sums] = {}
+        self._ignored: dict[str, Sums] = {}  # the noise of the outputs that the metric leaves out
+        self._kept: tuple[list[Outputs], list[Outputs]] = [], []  # for a user's function
 
     @property
     def metric(self) -> Metric:
@@ -155,22 +179,71 @@ class Accuracy:
 
     def add(self, expected: Outputs, actual: Outputs, feeds: Outputs) -> None:
         """Count one sample: the original's outputs, the other model's, and their inputs."""
+        if self.metric.function:
+            for kept, outputs in zip(self._kept, (expected, actual), strict=True):
+                kept.append(outputs)
+            self.count += 1
+            return
         found = dict(
             pairs(self.traits, expected, actual, feeds if self.metric.skips_padding else {})
         )
+        if not found:
+            return
         metric = self._metric = self._metric or _suited(found)
-        for name, pair in (_scores(found, metric) if metric.needs_scores else found).items():
-            self._sums[name] = metric.merged(self._sums.get(name, (0, 0)), metric.measure(pair))
+        if metric is BOXES:
+            self.head = self.head or find_head(expected)
+            measured = self._objects(expected, actual)
+        else:
+            scored = _scores(found, metric) if metric.needs_scores else found
+            measured = {name: metric.measure(pair) for name, pair in scored.items()}
+        self.count += any(any(sums) for sums in measured.values()) or metric is not BOXES
+        for name, sums in measured.items():
+            self._sums[name] = metric.merged(self._sums.get(name, (0, 0)), sums)
+        for name, pair in found.items():
+            if name not in measured and pair.expected.shape == pair.actual.shape:
+                self._ignored[name] = POOLED_SQNR.merged(
+                    self._ignored.get(name, (0, 0)), _noise(pair)
+                )
+
+    def _objects(self, expected: Outputs, actual: Outputs) -> dict[str, Sums]:
+        if self.head is None:
+            return {}
+        sums = mismatch(self.head.objects(expected), self.head.objects(actual))
+        return dict.fromkeys(self.head.outputs, sums)
+
+    @property
+    def ruined(self) -> list[str]:
+        """The outputs that the metric leaves out, and that are mostly noise."""
+        ignored = (item for item in self._ignored.items() if item[0] not in self._sums)
+        return [name for name, sums in ignored if decibels(ratio(*sums)) < RUINED_DB]
 
     @property
     def error(self) -> float:
         """Zero for equal outputs. The errors of separate layers roughly add up."""
+        if function := self.metric.function:
+            score = float(function(*self._kept))
+            return math.inf if math.isnan(score) else -score
         return max((ratio(*sums) for sums in self._sums.values()), default=0.0)
 
     @property
     def value(self) -> float:
         """The figure in the metric's own unit."""
         return self.metric.to_value(self.error)
+
+    def require_evidence(self) -> None:
+        """Raises a DataError if no sample has proved anything."""
+        if self.count:
+            return
+        if self._metric is not BOXES or not (self._ignored or self.head):
+            raise DataError("the original's outputs are empty or NaN on all samples; give others")
+        if self.head:
+            raise DataError(
+                "the original finds no object in the samples; give some that have objects"
+            )
+        raise AfeError(
+            "boxes finds no detector in the outputs: it needs one of 4 columns beside scores, or a"
+            " joined one as YOLO's; give another metric, or your own as FILE.py:FUNCTION"
+        )
 
     def __str__(self) -> str:
         return self.metric.describe(self.value)
@@ -189,6 +262,8 @@ def pairs(
         keep = _positions_to_keep(traits, want, feeds) if is_comparable else None
         if keep is not None:
             want, got = want[keep], got[keep]
+        if is_comparable and is_void(want):
+            continue
         yield name, Pair(want, got, is_probabilities, is_labels or is_probabilities or is_logits)
 
 
@@ -196,6 +271,11 @@ def _sums_to_one(values: Array) -> bool:
     if values.dtype.kind != "f" or not values.ndim or values.shape[-1] < 2 or not values.size:
         return False
     return bool(values.flat[0] >= 0 and values.min() >= 0 and np.allclose(values.sum(-1), 1, 0.01))
+
+
+def is_void(values: Array) -> bool:
+    """Whether an output is empty or all NaN."""
+    return not values.size or bool(np.isnan(values.flat[0]) and np.isnan(values).all())
 
 
 def _positions_to_keep(traits: OutputTraits, output: Array, feeds: Outputs) -> Array | None:
@@ -216,8 +296,17 @@ def _positions_to_keep(traits: OutputTraits, output: Array, feeds: Outputs) -> A
 def _suited(found: dict[str, Pair]) -> Metric:
     """KL if all outputs are scores or a cache, of rank 4; else SQNR, which also sees boxes."""
     others = [pair for pair in found.values() if not pair.are_scores]
-    has_scores = any(p.are_scores and p.expected.dtype.kind == "f" for p in found.values())
-    return KL if has_scores and all(p.expected.ndim == 4 for p in others) else POOLED_SQNR
+    scores = {n: p for n, p in found.items() if p.are_scores and p.expected.dtype.kind == "f"}
+    is_sure = all("logit" in name.lower() or _picks_a_class(pair) for name, pair in scores.items())
+    return KL if scores and is_sure and all(p.expected.ndim == 4 for p in others) else POOLED_SQNR
+
+
+def _picks_a_class(pair: Pair) -> bool:
+    """A last product may give features too. KL is blind to errors in rows that are nearly flat."""
+    rows = pair.expected.reshape(-1, pair.expected.shape[-1])[:64]
+    with np.errstate(all="ignore"):
+        best = np.exp(_log_softmax(rows, pair)).max(-1).mean()
+    return pair.are_probabilities or bool(best > max(_SURE_CLASS, 1.3 / rows.shape[1]))
 
 
 def _scores(found: dict[str, Pair], metric: Metric) -> dict[str, Pair]:

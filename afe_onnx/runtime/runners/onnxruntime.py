@@ -5,11 +5,9 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime as ort
@@ -20,7 +18,7 @@ from afe_onnx.errors import ModelError
 from afe_onnx.ir.graph import subgraphs
 from afe_onnx.runtime.runners.products import CompiledKernel, product_precisions
 from afe_onnx.runtime.runners.runner import Runner
-from afe_onnx.runtime.session import outdated
+from afe_onnx.runtime.session import SATURATION, outdated, saturates
 
 INTEGER_KERNELS = frozenset(op.rpartition(".")[2] for op in INTEGER_PRODUCTS)
 _KERNEL_WORDS = ("Attention", "Conv", "Gemm", "MatMul")
@@ -44,10 +42,7 @@ class OnnxRuntimeRunner(Runner):
         options = quiet_options()
         if any(self.graph.nodes_of("QuantizeLinear")) and saturates():
             options.add_session_config_entry("session.x64quantprecision", "1")
-            self.notes.append(
-                "this processor saturates 8-bit products, so the session was opened with"
-                " session.x64quantprecision=1; do the same wherever you run on x86 without VNNI"
-            )
+            self.notes.append(SATURATION)
         with tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True) as folder:
             options.optimized_model_filepath = dump = str(Path(folder, "optimized.onnx"))
             options.add_session_config_entry(
@@ -79,16 +74,6 @@ def quiet_options() -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     return options
-
-
-@cache
-def saturates() -> bool:
-    """Whether this processor sums pairs of uint8 x int8 products in 16 bits, as AVX2 does."""
-    probe = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
-        g (uint8[4, 64] a, int8[64, 16] b) => (int32[4, 16] y) { y = MatMulInteger(a, b) }""")
-    session = ort.InferenceSession(probe.SerializeToString(), quiet_options(), _CPU)
-    feeds = {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)}
-    return bool((session.run(None, feeds)[0] != 64 * 255 * 127).any())
 
 
 def _kernels(graph: GraphProto, types: dict[str, int]) -> Iterator[CompiledKernel]:

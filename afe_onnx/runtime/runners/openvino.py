@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, cast
 
-from afe_onnx.runtime.runners.onnxruntime import saturates
 from afe_onnx.runtime.runners.products import CompiledKernel, product_precisions
 from afe_onnx.runtime.runners.runner import Runner
+from afe_onnx.runtime.session import saturates
 
 _TELEMETRY = "openvino_telemetry"
 # The most products that each kind of layer fuses. A Subgraph may hold an attention, or none.

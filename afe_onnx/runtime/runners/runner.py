@@ -9,13 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
 from afe_onnx.errors import AfeError, DataError, ModelError, first_line
 from afe_onnx.frontend import load_graph
-from afe_onnx.ir.types import element_of, precision_of
-from afe_onnx.ir.weight import dtype_of
 from afe_onnx.runtime.runners.products import is_product
+from afe_onnx.runtime.samples.inputs import in_own_types
 
 
 class Runner(ABC):
@@ -50,14 +47,7 @@ class Runner(ABC):
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Each output by its name. Float feeds may be float32, whatever the model takes."""
-        typed = {}
-        for tensor in self.graph.main.inputs:
-            if tensor.name in feeds:
-                value = feeds[tensor.name]
-                if tensor.type.startswith("tensor") and precision_of(tensor.type):
-                    with np.errstate(over="ignore"):
-                        value = np.asarray(value, dtype_of(element_of(tensor.type)))
-                typed[tensor.name] = value
+        typed = in_own_types(self.graph, feeds)
         with _refused(DataError, f"{self.toolchain} fails on a sample"):
             names = (output.name for output in self.graph.main.proto.output)
             return dict(zip(names, self.execute(typed), strict=True))

@@ -13,7 +13,7 @@ import numpy as np
 from afe_onnx.errors import DataError, nearest
 from afe_onnx.ir.graph import Graph
 from afe_onnx.runtime.samples.arrays import ONLY_INPUT, Record
-from afe_onnx.runtime.samples.checks import suspicions
+from afe_onnx.runtime.samples.checks import Survey, suspicions
 from afe_onnx.runtime.samples.files import Source, find_sources
 from afe_onnx.runtime.samples.images import Images, PathLike
 from afe_onnx.runtime.samples.inputs import Column, Dims, count_runs, model_inputs
@@ -30,7 +30,9 @@ _PATHS = (str, os.PathLike, Images)
 class Samples:
     """The feeds of each run. 16-bit float inputs are fed as float32, as simulations take them."""
 
-    def __init__(self, data: Data, graph: Graph) -> None:
+    def __init__(self, data: Data, graph: Graph, original: Graph | None = None) -> None:
+        """`original` is the model that `graph` was converted from. It shows its caches better."""
+        self._original, self._survey = original or graph, Survey(graph)
         self.graph, self._inputs = graph, model_inputs(graph)
         self._items = _items(data)
         listed = self._items if isinstance(self._items, list) else []
@@ -58,7 +60,7 @@ class Samples:
         for doubt, labels in self._suspects.items():
             more = f" and {len(labels) - 1:,} more" if len(labels) > 1 else ""
             lines.append(f"{next(iter(labels))}{more}: {doubt}")
-        return lines
+        return lines + self._survey.doubts()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each input, which all runs must share."""
@@ -88,6 +90,7 @@ class Samples:
                     given[column.input.name], feeds[column.input.name] = column.run(index)
                 for doubt in suspicions(given, feeds):
                     self._suspects.setdefault(doubt, {})[label] = None
+                self._survey.add(label, feeds)
                 left_out = [f.name for f in self._inputs if f.is_required and f.name not in feeds]
                 past = {n: empty_past(self._past[n], self._inputs, feeds) for n in left_out}
                 yield label, feeds | past
@@ -113,7 +116,7 @@ class Samples:
 
     @cached_property
     def _past(self) -> dict[str, Dims]:
-        return past_dims(self.graph, self._inputs)
+        return past_dims(self._original, model_inputs(self._original))
 
     def _named(self, label: str, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """The arrays by their inputs' names, once it is sure that none is missing."""

@@ -58,8 +58,9 @@ def _in_folder(folder: Path, wants_images: bool) -> list[Path]:
     entries = _visible(folder)
     arrays, documents = _ending(entries, ".npz", ".npy"), _ending(entries, ".json")
     images = list(filter(_is_image, entries))
-    if wants_images and (images or not arrays):
-        images = images or _images_below(folder)
+    if images or (wants_images and not arrays):
+        # A preview or a logo must not hide the folders of images beside it.
+        images = max(images, _images_below(folder), key=len)
     kinds = [
         images if wants_images else [],
         arrays,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,3 +149,16 @@ def _keeps_values(before: Array, after: Array) -> bool:
         return np.array_equal(np.isinf(before), np.isinf(after))
     is_reversible = np.array_equal(after.astype(before.dtype), before)
     return is_reversible and np.array_equal(before < 0, after < 0)
+
+
+def in_own_types(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Samples give 16-bit floats as float32. These feeds have the types that the model declares."""
+    typed = {}
+    for tensor in (tensor for tensor in graph.main.inputs if tensor.name in feeds):
+        typed[tensor.name] = feeds[tensor.name]
+        if tensor.type.startswith("tensor") and precision_of(tensor.type):
+            with np.errstate(over="ignore"):
+                typed[tensor.name] = np.asarray(
+                    typed[tensor.name], dtype_of(element_of(tensor.type))
+                )
+    return typed
