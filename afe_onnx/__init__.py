@@ -16,7 +16,8 @@ from afe_onnx.version import __version__
 if TYPE_CHECKING:
     from afe_onnx.compare.comparison import Comparison, compare_models
     from afe_onnx.conformance.kit import check_target
-    from afe_onnx.pipeline import annotate_model, normalize_model
+    from afe_onnx.conversion import annotate_model
+    from afe_onnx.pipeline import normalize_model
     from afe_onnx.result import Result
     from afe_onnx.runtime.runners import Runner
     from afe_onnx.runtime.samples.images import Images
@@ -49,7 +50,7 @@ _HOMES = {
     "Result": "result",
     "Runner": "runtime.runners",
     "SearchResult": "search.search",
-    "annotate_model": "pipeline",
+    "annotate_model": "conversion",
     "check_target": "conformance.kit",
     "compare_models": "compare.comparison",
     "normalize_model": "pipeline",

@@ -19,10 +19,12 @@ from afe_onnx.quantize.refinements import Record
 from afe_onnx.quantize.refiners import ask_refiners
 from afe_onnx.quantize.refiners.study import Study
 from afe_onnx.runtime.calibrate import Progress, measure
-from afe_onnx.runtime.probes import Probe, RowSizes, Runs, observe
+from afe_onnx.runtime.probes import Probe, RowSizes, observe
 from afe_onnx.runtime.ranges import measure_beside
 from afe_onnx.runtime.samples import Samples
+from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.runtime.spool import Spool
+from afe_onnx.targets.target import step_name
 from afe_onnx.transforms import BALANCERS, transform_of
 from afe_onnx.transforms.balance import Balance
 
@@ -35,20 +37,24 @@ def calibrate(
 ) -> Job:
     """The job with its graph transformed, and with whatever the samples have shown."""
     target = job.target
-    if samples and not target.format.uses_samples(job.graph, target):
-        if not target.normalize.fixed_shapes:  # which the samples may have given
-            job = job.warning(f"{target.name} needs no samples for this model, and reads none")
-        samples = None
     if samples is None:
         return _transformed(job, None)
-    learns = target.format.has_grids and not job.graph.holders and bool(target.learning_steps)
+    is_used = target.format.uses_samples(job.graph, target)
     # A generator can be read only once.
-    feeds = Spool(samples) if not samples.count and (learns or target.transforms) else samples
-    runs = Runs(
-        feeds, len(feeds) if isinstance(feeds, Spool) else samples.count, providers, progress
-    )
-    job = _transformed(job, runs)
-    job = _improved(job, runs) if learns else _measured(job, runs)
+    feeds = samples if samples.count else Spool(samples)
+    count = len(feeds) if isinstance(feeds, Spool) else samples.count
+    # Without grids, the samples only guard against overflow, and each of them should.
+    runs = Runs(feeds, Split.of(count, is_used and target.format.has_grids), providers, progress)
+    if not is_used:
+        if not target.normalize.fixed_shapes:  # which the samples may have given
+            job = job.warning(f"{target.name} needs no samples for this model, and reads none")
+        return _transformed(job, None)
+    holdout = Holdout(job.graph, runs)
+    job = replace(job, runs=runs, holdout=holdout)
+    if target.format.has_grids and not job.graph.holders and target.learning_steps:
+        job = _improved(job, runs, holdout)
+    else:
+        job = _measured(_checked(job, runs, holdout), runs)
     return job.warning(*samples.warnings)
 
 
@@ -58,28 +64,44 @@ def _measured(job: Job, runs: Runs | None) -> Job:
     if runs is None or job.graph.ranges is not None or not is_needed:
         return job
     percentile = target.quantization.percentile if target.format.has_grids else None
-    ranges = measure(job.graph, runs.feeds, percentile or 100, runs.providers, runs.progress)
+    ranges = measure(job.graph, runs, percentile or 100, runs.providers, runs.progress)
     return job.on(replace(job.graph, ranges=ranges))
 
 
-def _transformed(job: Job, runs: Runs | None) -> Job:
+def _transformed(job: Job, runs: Runs | None, check: Holdout | None = None) -> Job:
+    """Apply the transforms. With `check`, each that changes the float result is undone."""
     for step in job.target.transforms:
         if transform := transform_of(step, job.target):
             job = _measured(job, runs) if transform.reads_ranges else job
-            if (graph := transform.apply(job.graph)) is not job.graph:
-                job = job.on(graph)
+            if (graph := transform.apply(job.graph)) is job.graph:
+                continue
+            change = check and graph.nodes is not job.graph.nodes and check.change_in(graph)
+            job = _undone(job, step_name(step), change) if change else job.on(graph)
     return job
 
 
-def _improved(job: Job, runs: Runs) -> Job:
-    """Apply every step that learns, and keep them as far as the held-back samples bear them out."""
-    holdout = Holdout(job.graph, runs)
+def _undone(job: Job, step: str, change: str) -> Job:
+    return job.warning(f"{step} would change the model's result ({change}), so it is left out")
+
+
+def _checked(job: Job, runs: Runs, holdout: Holdout) -> Job:
+    """The job after its transforms. One run checks them all; only if it fails is each checked."""
+    changed = _transformed(job, runs)
+    is_same = changed.graph.nodes is job.graph.nodes or not holdout.change_in(changed.graph)
+    return changed if is_same else _transformed(job, runs, holdout)
+
+
+def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
+    """Apply every step that learns, and keep them if they lower the error on held-back samples."""
+    job, is_checked = _checked(job, runs, holdout), bool(runs.split.held_back)
     balance = _balance(job)
-    plain = _observed(job, runs, [*balance.probes, *holdout.probes])
-    graph, changed = balance.finish(plain.graph.ranges, runs.held_back > 0)
+    plain = _observed(job, runs, balance.probes)
+    graph, changed = balance.finish(plain.graph.ranges, is_checked)
+    if changed and (change := holdout.change_in(graph)):
+        finders = " and ".join(dict.fromkeys(region.finder for region in changed))
+        plain, graph, changed = _undone(plain, finders, change), plain.graph, []
     full = _refined(plain.on(graph), runs)
     steps = dict(Counter(region.finder for region in changed)) | _refiner_counts(full)
-
     # Each offer is a job, and the steps that it keeps.
     offers = [(full, steps)]
     if "mse_ranges" in steps:  # clipping is the one step whose harm a layer cannot see itself
@@ -88,11 +110,13 @@ def _improved(job: Job, runs: Runs) -> Job:
     if steps:
         offers.append((plain, {}))
     best, kept = offers[0]
-    for offer, own in offers if runs.held_back else ():
-        if accuracy := holdout.challenge(_unlisted_plan(offer), offer.target):
-            best, kept = replace(offer, holdout=holdout, unlisted_accuracy=accuracy), own
+    for offer, own in offers if is_checked else ():
+        accuracy, rival = holdout.score(_unlisted_plan(offer), offer.target), best.unlisted_accuracy
+        # Samples without a result cannot speak for any step.
+        if rival is None or accuracy.error < rival.error or not accuracy.count:
+            best, kept = replace(offer, unlisted_accuracy=accuracy), own
     dropped = tuple(step for step in steps if step not in kept)
-    return replace(best, record=Record(runs.count, runs.held_back, (*kept.items(),), dropped))
+    return replace(best, record=Record((*kept.items(),), dropped))
 
 
 def _balance(job: Job) -> Balance:

@@ -11,6 +11,7 @@ from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin
 from afe_onnx.quantize.refinements import Record, Refinements
 from afe_onnx.runtime.accuracy import Accuracy
+from afe_onnx.runtime.split import Runs
 from afe_onnx.targets.target import Target
 
 
@@ -28,10 +29,12 @@ class Job:
     keep_io_types: bool = True
     opset: int | None = None  # the output's, if the user chose it
     matches: tuple[Match, ...] = ()  # the lines of the promote list
+    raised: tuple[Match, ...] = ()  # lines that afe has found by measuring, which those override
     warnings: tuple[str, ...] = ()
     inputs: tuple[Path, ...] = ()  # files that no output may replace
     # What calibration has learned and done, and the samples that it held back to check on.
     refinements: Refinements = field(default_factory=Refinements)
+    runs: Runs | None = None
     record: Record | None = None
     holdout: Holdout | None = None
     unlisted_accuracy: Accuracy | None = None  # of the plan without a list, on those samples
@@ -39,14 +42,16 @@ class Job:
     @property
     def pins(self) -> list[Pin]:
         """The pins of all lines of the promote list, in the list's order."""
-        return [pin for match in self.matches for pin in match.pins]
+        return [pin for match in (*self.raised, *self.matches) for pin in match.pins]
 
     def on(self, graph: Graph) -> Job:
         """This job with another graph. The list's matches are carried over to its nodes by name."""
         if graph.nodes is self.graph.nodes:
             return replace(self, graph=graph)
-        matches = tuple(match.carried_to(graph) for match in self.matches)
-        return replace(self, graph=graph, matches=matches)
+        matches, raised = (
+            tuple(m.carried_to(graph) for m in each) for each in (self.matches, self.raised)
+        )
+        return replace(self, graph=graph, matches=matches, raised=raised)
 
     def warning(self, *warnings: str) -> Job:
         """This job with more warnings."""

@@ -1,4 +1,4 @@
-"""The whole compiler. Each stage is a function of the one before it.
+"""The stages of the compiler. Each is a function of the one before it.
 
 prepare → request → measure → transform → constrain → solve → quantize → verify → lower
 """
@@ -6,7 +6,6 @@ prepare → request → measure → transform → constrain → solve → quanti
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -14,7 +13,6 @@ from typing import get_args
 from afe_onnx.annotate.advice import advice
 from afe_onnx.annotate.lists import Promote, match_list
 from afe_onnx.annotate.planner import Planner
-from afe_onnx.calibration import calibrate
 from afe_onnx.errors import AfeError, ModelError
 from afe_onnx.frontend import ModelLike, load_graph
 from afe_onnx.frontend.opset import with_opset
@@ -24,44 +22,9 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.job import Job
 from afe_onnx.lowering import lower
 from afe_onnx.lowering.normalize import normalized
-from afe_onnx.preparation import Shapes, prepare
+from afe_onnx.preparation import Shapes
 from afe_onnx.result import Output, Result
-from afe_onnx.runtime.calibrate import Progress
-from afe_onnx.runtime.samples import Data
-from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Duplication, Normalize
-
-
-def annotate_model(
-    model: ModelLike,
-    target: TargetLike = "sima",
-    promote: Promote | None = None,
-    data: Data | None = None,
-    keep_io_types: bool = True,
-    *,
-    opset: int | None = None,
-    providers: Sequence[str] = (),
-    constants: bool | None = None,
-    duplicate_weights: Duplication | None = None,
-    strip_docs: bool | None = None,
-    progress: Progress | None = None,
-    shapes: Shapes | None = None,
-) -> Result:
-    """Choose each tensor's precision, and return the model in the form that the target reads.
-
-    `model` is a path or a ModelProto. `target` is a built-in name, a TOML file or a Target.
-    `promote` is a list's path, or its lines. `data` holds samples to measure ranges on. `shapes`
-    fixes the shapes of inputs, by their names. Options left at None take the target's defaults.
-
-    Nothing is written until the result is saved. Any refusal is an AfeError.
-    """
-    chosen = load_target(target)
-    options = _overridden(chosen.normalize, constants, duplicate_weights, strip_docs)
-    chosen = replace(chosen, normalize=options)
-    job, samples = prepare(load_graph(model), chosen, data, opset, shapes)
-    job = request(replace(job, keep_io_types=keep_io_types), promote)
-    job = calibrate(job, samples, providers, progress)  # measure and transform
-    return write(job, decide(job))
 
 
 def request(job: Job, promote: Promote | None) -> Job:
@@ -111,12 +74,12 @@ def normalize_model(
 
     With `shapes`, it first fixes those of the inputs, and folds what then is constant.
     """
-    options = _overridden(Normalize(), constants, duplicate_weights, strip_docs)
+    options = overridden(Normalize(), constants, duplicate_weights, strip_docs)
     graph = with_shapes(load_graph(model), shapes) if shapes else load_graph(model)
     return Output(normalized(Rewrite(graph).finish(), options))
 
 
-def _overridden(
+def overridden(
     defaults: Normalize, constants: bool | None, duplicate: Duplication | None, strip: bool | None
 ) -> Normalize:
     """`defaults`, with each option that the caller gave in place of its own."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from onnx import ModelProto
 
+from afe_onnx.annotate.lists.parse import quoted
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Plan
 from afe_onnx.job import Job
@@ -18,6 +20,20 @@ PathLike = str | os.PathLike[str]
 def sidecar_path(model: Path, suffix: str) -> Path:
     """Where a file that accompanies a model goes: `net.onnx` gets `net` and the suffix."""
     return model.parent / (model.name.removesuffix(".onnx") + suffix)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How close the written model stays to the original."""
+
+    metric: str
+    score: float
+    figure: str  # the score with its unit
+    grade: str | None  # "good", "fair" or "poor"; None under a user's own metric
+    samples: int
+    is_unseen: bool  # whether those took no part in any choice
+    reached: bool | None = None  # whether it is as good as the goal
+    read_as: str | None = None  # how the metric `boxes` has read the outputs
 
 
 class Output:
@@ -36,20 +52,30 @@ class Output:
 
 
 class Result(Output):
-    """An annotated model, with the `plan` behind it, its `warnings` and its `sidecars`."""
+    """An annotated model, with the `plan` behind it, its `warnings`, `sidecars` and `verdict`."""
 
     def __init__(self, job: Job, plan: Plan, model: Model, sidecars: dict[str, str]) -> None:
         super().__init__(model)
         self._job, self.plan, self.warnings = job, plan, plan.warnings
         self.sidecars = sidecars  # the text of each file that goes beside the model, by suffix
+        self.verdict: Verdict | None = None  # where there were samples
 
-    def save(self, path: PathLike, plan: PathLike | None = None) -> list[Path]:
-        """Write the model and its sidecars, and the plan as JSON if `plan` names a file.
+    @property
+    def lines(self) -> list[str]:
+        """A promote list of the layers that afe raised by measuring, and then the given lines."""
+        matches = (*self._job.raised, *self._job.matches)
+        return [f"{quoted(m.selector)} {m.choice.precision}  # {m.choice.reason}" for m in matches]
 
+    def save(
+        self, path: PathLike, plan: PathLike | None = None, promote: PathLike | None = None
+    ) -> list[Path]:
+        """Write the model and its sidecars; on request also the plan as JSON, and `lines`.
         Returns the files written, the model first.
         """
         path = Path(path)
         texts = [(sidecar_path(path, suffix), text) for suffix, text in self.sidecars.items()]
         if plan is not None:
             texts.append((Path(plan), self.plan.to_json()))
+        if promote is not None:
+            texts.append((Path(promote), "".join(f"{line}\n" for line in self.lines)))
         return writer.save(self._model, path, texts, self._job.inputs)

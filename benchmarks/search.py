@@ -34,7 +34,7 @@ def cost_of_goals(name: str, target: str, goals: tuple[int, ...]) -> None:
     from afe_onnx.search import workers
     from afe_onnx.search.search import Search
 
-    search = Search(model(name), target, model(name).with_name("calibration"))
+    search = Search.of(model(name), target, model(name).with_name("calibration"))
     for goal in goals:
         found = search.run(goal, workers.threads)
         cost = f"{found.share:.1%}, {found.switches}, {len(found.lines)}"

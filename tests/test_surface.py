@@ -19,13 +19,13 @@ LIBRARY = """AfeError Comparison DataError Images ModelError OutputError Promote
 FOR_TARGETS = "Graph Grid Node Pin Plan Precision Rewrite Target Tensor load_target pin"
 ARGUMENTS = {
     afe_onnx.annotate_model: """model target promote data keep_io_types * opset providers constants
-        duplicate_weights strip_docs progress shapes""",
+        duplicate_weights strip_docs progress shapes metric goal""",
     afe_onnx.normalize_model: "model * constants duplicate_weights strip_docs shapes",
     afe_onnx.compare_models: "original annotated data * target providers progress metric goal on",
     afe_onnx.search_list: """model target data goal * promote metric executor max_seconds journal
         providers progress shapes""",
     afe_onnx.check_target: "target",
-    afe_onnx.Result.save: "self path plan",
+    afe_onnx.Result.save: "self path plan promote",
     targets.load_target: "target * settings without plain",
     targets.pin: "subjects reason precision",
     targets.Target: """name precisions lowering solver description rules operators fusions marks
@@ -35,13 +35,13 @@ ARGUMENTS = {
 FIELDS = {
     afe_onnx.Comparison: """sqnr_db samples outputs overflow layers promote
         default_session_sqnr_db files warnings metric score reached simulated_score
-        default_session_score on""",
+        default_session_score on time_ratio read_as""",
     afe_onnx.SearchResult: """lines score reached share switches simulations notes weight_bytes
         held_back held_back_score warnings""",
 }
 IMAGES = "--image-mean --image-std --image-bgr --image-resize --image-size"
 FLAGS = {
-    "annotate": f"""--set --without --shape
+    "annotate": f"""--metric --goal --min-sqnr --write-list --set --without --shape
         -t --target -p --promote -d --data {IMAGES} -o --output --plan --keep-io-types
         --no-keep-io-types --opset --providers --constants --no-constants --duplicate-weights
         --strip-docs --no-strip-docs""",

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from afe_onnx.cli import options, samples
-from afe_onnx.cli.summary import print_result
+from afe_onnx.cli import goals, options, samples
+from afe_onnx.cli.summary import about_this_processor, print_result
 from afe_onnx.cli.terminal import ProgressBar, warn
 
 if TYPE_CHECKING:
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 @click.option(
     "--plan", type=options.PATH, metavar="FILE", help="Also write each decision, as JSON."
 )
+@goals.options("Raise layers to reach this accuracy, or else exit with 3")
+@click.option(
+    "--write-list", type=options.PATH, metavar="FILE", help="Also write the lines that afe found."
+)
 @options.keep_io_types
 @options.shapes
 @options.opset
@@ -38,7 +42,12 @@ if TYPE_CHECKING:
 )
 @click.option("--strip-docs/--no-strip-docs", default=None, help="Remove doc strings.")
 def command(
-    model: Path, target: Target, output: Path | None, plan: Path | None, **rest: Any
+    model: Path,
+    target: Target,
+    output: Path | None,
+    plan: Path | None,
+    write_list: Path | None,
+    **rest: Any,
 ) -> None:
     """Choose each layer's precision, and write the model for a target.
 
@@ -49,15 +58,18 @@ def command(
       afe annotate --promote layers.txt model.onnx
       afe annotate --target fp16 model.onnx
       afe annotate --target qdq --data samples/ model.onnx -o int8.onnx
+      afe annotate --target qdq --data samples/ --metric kl --goal 0.03 model.onnx
     """
-    from afe_onnx.pipeline import annotate_model
+    from afe_onnx.conversion import annotate_model
     from afe_onnx.storage.staging import check_output
 
     output = output or options.beside(model, target.name)
-    for path in filter(None, (output, plan)) if model.exists() else ():
+    for path in filter(None, (output, plan, write_list)) if model.exists() else ():
         check_output(path, [model, options.target_file()])  # fail before a long calibration
     with ProgressBar() as progress:
         result = annotate_model(model, target, progress=progress, **rest)
-    written = result.save(output, plan)
-    warn(result.warnings)
+    written = result.save(output, plan, write_list)
+    warn([*result.warnings, *about_this_processor(result)])
     print_result(result, written)
+    if result.verdict and result.verdict.reached is False:
+        goals.miss(rest["metric"], result.verdict.score, rest["goal"])

@@ -70,6 +70,10 @@ def command(
     job = request(replace(job, keep_io_types=keep_io_types), promote)
     with ProgressBar() as progress:
         job = calibrate(job, given, providers, progress)
+        if job.runs:
+            from afe_onnx.search.mending import mended
+
+            job = mended(job)
     plan = decide(job, with_scales=False)
     rows = layers(plan) if why is None else explain(plan, why)
     if html:

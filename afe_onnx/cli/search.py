@@ -74,7 +74,7 @@ def command(
         raise click.UsageError("give a goal: --min-sqnr DB, or --metric NAME with --goal X")
     pool = _pool(jobs, scheduler)
     with ProgressBar() as progress:
-        search = Search(model, target, data, promote, metric, providers, progress, shapes)
+        search = Search.of(model, target, data, promote, metric, providers, progress, shapes)
         output = output or options.beside(model, target.name).with_suffix(".layers.txt")
         check_output(output, [*search.job.inputs, options.target_file()])
         result = search.run(goal, pool, max_seconds, output.with_name(f"{output.name}.journal"))

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from afe_onnx.ir.plan import Plan
     from afe_onnx.job import Job
     from afe_onnx.report.summary import Row
-    from afe_onnx.result import Result
-
+    from afe_onnx.result import Result, Verdict
+_ENOUGH_SAMPLES = 16
 _MOST_LINES, _MOST_WEIGHTS = 20, 3
 
 
@@ -27,7 +27,36 @@ def print_result(result: Result, written: list[Path]) -> None:
         sum(path.stat().st_size for path in paths) for paths in (job.source.model.files, data)
     )
     say(f"size:     {size(before)} -> {size(after)} ({after / before:.0%})")
+    if result.verdict:
+        _print_verdict(result.verdict)
     say(f"wrote {', '.join(map(str, written))}")
+
+
+def about_this_processor(result: Result) -> list[str]:
+    """The warning that 8-bit products saturate here, if the model has such products."""
+    plan, target = result.plan, result._job.target
+    if not (
+        target.format.writes_pairs and target.quantization.barriers and target.rounds_activations
+    ):
+        return []
+    from afe_onnx.analysis.ops import PRODUCTS
+    from afe_onnx.runtime.session import SATURATION, saturates
+
+    grids = (plan.grids.get((node, 1)) for node in plan.graph.nodes_of(*PRODUCTS))
+    return [SATURATION] if any(g and g.bits == 8 for g in grids) and saturates() else []
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    count = counted(verdict.samples, "sample")
+    where = "that took no part in any choice" if verdict.is_unseen else "that afe has also used"
+    grade = f", which is {verdict.grade}," if verdict.grade else ""
+    say(f"accuracy: {verdict.figure}{grade} on {count} {where}")
+    if verdict.read_as:
+        say(f"          reading {verdict.read_as}")
+    if not verdict.is_unseen:
+        say("          so other inputs may fare worse; check some with `afe compare`")
+    elif verdict.samples < _ENOUGH_SAMPLES:
+        say("          so few give a rough figure, and unlike inputs can fare several times worse")
 
 
 def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
@@ -49,7 +78,7 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
         say(f"bytes:    {size(small)} of {size(total)} ({share}%) in large weights become integers")
     say(f"{account.label + ':':<10}{account.switches}")
     if calibration := facts["calibration"]:
-        _print_calibration(calibration)
+        _print_calibration(calibration, with_accuracy=with_weights)
     before, after = facts["weight_bytes"].values()
     if with_weights:
         say(f"weights:  {size(before)}" + ("" if after is None else f" -> {size(after)}"))
@@ -69,7 +98,7 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
             say(f"  and {len(lines) - _MOST_LINES:,} more; `afe inspect --json` gives all")
 
 
-def _print_calibration(facts: Row) -> None:
+def _print_calibration(facts: Row, with_accuracy: bool) -> None:
     held_back = facts["held_back"]
     checked = (
         f"{held_back} held back to check on" if held_back else "too few to check on; give 4 or more"
@@ -79,7 +108,7 @@ def _print_calibration(facts: Row) -> None:
         say(f"applied:  {', '.join(f'{name} ({count})' for name, count in applied.items())}")
     if dropped := facts["dropped"]:
         say(f"dropped:  {', '.join(dropped)}, which did not help")
-    if facts["accuracy"]:
+    if facts["accuracy"] and with_accuracy:
         say(f"accuracy: {facts['accuracy']} on the held-back samples")
 
 

@@ -13,10 +13,10 @@ import onnx.parser
 
 from afe_onnx.compare.comparison import compare_models
 from afe_onnx.conformance.departures import departures
+from afe_onnx.conversion import annotate_model
 from afe_onnx.errors import AfeError, TargetError
 from afe_onnx.frontend.check import fault_in
 from afe_onnx.ir.model import Model
-from afe_onnx.pipeline import annotate_model
 from afe_onnx.runtime.runners import is_installed
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Target

@@ -11,7 +11,7 @@ from onnx import helper
 
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import bias_of
-from afe_onnx.analysis.ops import PRODUCTS, WEIGHTED
+from afe_onnx.analysis.ops import BOUNDED, PRODUCTS, WEIGHTED
 from afe_onnx.errors import DataError
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Tensor
@@ -30,6 +30,7 @@ from afe_onnx.quantize.weights import finite_extent, weight_grid
 from afe_onnx.targets.target import Target
 
 T = TypeVar("T")
+_HEADROOM = 1.5
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Grids:
         is_refinable = spec.source is ScaleSource.MEASURED and spec.precision is Precision.INT8
         refined = self.refinements.ranges.get(tensor.name) if is_refinable else None
         extent = refined or reduce(Extent.join, map(self._extent, spec.tensors))
+        if self._takes_headroom(spec):
+            extent = Extent(_HEADROOM * extent.low, _HEADROOM * extent.high)
         return self._once(_data_grid, spec, extent)
 
     def of_tensor(self, tensor: Tensor, precision: Precision) -> Grid | None:
@@ -88,6 +91,15 @@ class Grids:
         if not self.target.quantization.convert_holders:
             return grid
         return self._once(in_scheme, grid, spec.scheme, holder.holds_weight)
+
+    def _takes_headroom(self, spec: Spec) -> bool:
+        """With 16 bits, to clip what the samples lack costs far more than a coarser step."""
+        tensor, options = spec.tensors[0], self.target.quantization
+        is_open = tensor.is_activation and not (tensor.producer and tensor.producer.op in BOUNDED)
+        is_own = (
+            self.target.format.has_grids and options.percentile is None and not self.graph.holders
+        )
+        return spec.bits > 8 and is_open and is_own
 
     def _once(self, make: Callable[..., T], *arguments: object) -> T:
         found: T = self.graph.fact(_made, make, *arguments)

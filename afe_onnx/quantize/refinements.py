@@ -37,7 +37,5 @@ class Refinements:
 class Record(NamedTuple):
     """What calibration did, for the summary."""
 
-    samples: int
-    held_back: int = 0
     applied: tuple[tuple[str, int], ...] = ()  # each step, and in how many places
     dropped: tuple[str, ...] = ()  # steps that did not help on the held-back samples

@@ -61,7 +61,7 @@ def summary(job: Job, plan: Plan) -> Row:
             for match in job.matches
         ],
         "warnings": plan.warnings,
-        "calibration": _calibration(job, plan),
+        "calibration": _calibration(job),
     }
 
 
@@ -69,18 +69,17 @@ def _has_weight(product: Node) -> bool:
     return any(tensor.is_static and tensor is not ABSENT for tensor in product.inputs[:2])
 
 
-def _calibration(job: Job, plan: Plan) -> Row | None:
-    if (record := job.record) is None:
+def _calibration(job: Job) -> Row | None:
+    if (record := job.record) is None or job.runs is None:
         return None
-    accuracy = job.unlisted_accuracy
-    if job.holdout and job.matches:  # a plan without scales cannot be scored
-        accuracy = job.holdout.score(plan, job.target) if plan.grids else None
+    accuracy, split = None if job.pins else job.unlisted_accuracy, job.runs.split
     return {
-        "samples": record.samples,
-        "held_back": record.held_back,
+        "samples": sum(map(len, split)),
+        "held_back": len(split.held_back),
+        "unseen": len(split.unseen),
         "applied": dict(record.applied),
         "dropped": list(record.dropped),
-        "accuracy": accuracy and str(accuracy),
+        "accuracy": str(accuracy) if accuracy and accuracy.count else None,
     }
 
 

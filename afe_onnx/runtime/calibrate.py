@@ -8,6 +8,7 @@ output, so memory grows neither with the tensors nor with the samples.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def measure(
     output = _Collector(rows, enterable, probes).collect(model.proto.graph)
     session = Session(model, providers)
     least, most = np.full(len(tensors), np.inf), np.full(len(tensors), -np.inf)
+    total = samples.count if isinstance(samples, Samples) else length_hint(samples)
     for done, feeds in enumerate(samples, 1):
         found = session.run([output], feeds)[0].reshape(-1, 4)
         found[np.isnan(found[:, 3]), 1:3] = np.nan
@@ -56,7 +58,7 @@ def measure(
             np.minimum.at(least, found[:, 0].astype(int), found[:, 1])
             np.maximum.at(most, found[:, 0].astype(int), found[:, 2])
         if progress:
-            progress("calibrating", done, samples.count if isinstance(samples, Samples) else 0)
+            progress("calibrating", done, total)
     reached = ~(least > most)
     return {
         tensors[i].name: Extent(

@@ -7,41 +7,25 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
+from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.graph import Graph, Tensor
-from afe_onnx.ir.types import element_of
-from afe_onnx.ir.weight import Array, Extent, dtype_of
-from afe_onnx.runtime.calibrate import Progress
+from afe_onnx.ir.weight import Array, Extent
+from afe_onnx.runtime.metrics import Outputs
+from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.pieces import Piece, pieces, weight_bytes
 from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.samples.inputs import in_own_types
 from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.simulator import Simulation
+from afe_onnx.runtime.split import Runs
 from afe_onnx.runtime.spool import Spool
 from afe_onnx.runtime.subgraphs import unpacked_values
 
-HELD_BACK_EVERY = 4
 _SIZED_ROWS = 1024
-
-
-@dataclass(frozen=True)
-class Runs:
-    """Samples that can be read again and again. Every fourth is held back, to check choices on."""
-
-    feeds: Iterable[Feeds]
-    count: int
-    providers: Sequence[str] = ()
-    progress: Progress | None = None
-
-    @property
-    def held_back(self) -> int:
-        return self.count // HELD_BACK_EVERY
-
-    @staticmethod
-    def is_held_back(index: int) -> bool:
-        return index % HELD_BACK_EVERY == HELD_BACK_EVERY - 1
 
 
 class Probe(ABC):
@@ -62,33 +46,30 @@ class Probe(ABC):
 P = TypeVar("P", bound=Probe)
 
 
-def observe(graph: Graph, probes: Collection[P], runs: Runs, label: str) -> Iterator[P]:
+def observe(
+    graph: Graph, probes: Collection[P], runs: Runs, label: str, optimizes: bool = False
+) -> Iterator[P]:
     """Run the samples through one piece of the model after another, and yield finished probes."""
     by_tensor: dict[Tensor, list[P]] = {}
     for probe in probes:
         for tensor in probe.tensors:
             by_tensor.setdefault(tensor, []).append(probe)
     costs = {tensor: sum(probe.nbytes for probe in each) for tensor, each in by_tensor.items()}
-    # Samples give 16-bit floats as float32.
-    halves = {
-        t.name: dtype_of(element_of(t.type)) for t in graph.inputs if t.type == "tensor(float16)"
-    }
-    states: Iterable[Feeds] = (
-        feeds | {name: feeds[name].astype(dtype) for name, dtype in halves.items()}
-        for feeds in runs.feeds
-    )
+    states: Iterable[Feeds] = (in_own_types(graph, feeds) for feeds in runs)
     done = 0
     for piece in pieces(graph, costs):
         onward = Spool[Feeds]()
         if piece.outputs:
-            states = _through(piece, states, runs, graph.fact(weight_bytes) // 2)
+            session = Session(piece.model, runs.providers, optimizes=optimizes or piece.has_convs)
+            states = _through(session, piece, states, graph.fact(weight_bytes) // 2)
+            del session  # the generator holds it for as long as it is needed
         for index, state in enumerate(states):
             for tensor in piece.taps:
                 vector = piece.exposed.get(tensor)
                 values = unpacked_values(state[vector]) if vector else [state[tensor.name]]
                 for probe in by_tensor[tensor]:
                     with np.errstate(all="ignore"):
-                        probe.add_run(values, runs.is_held_back(index))
+                        probe.add_run(values, runs.is_held_back[index])
             onward.append({name: state[name] for name in piece.passed_on if name in state})
             state.clear()  # or it would be held while the next one is computed
         states, done = onward, done + len(piece.taps)
@@ -99,12 +80,11 @@ def observe(graph: Graph, probes: Collection[P], runs: Runs, label: str) -> Iter
             yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
 
 
-def _through(piece: Piece, states: Iterable[Feeds], runs: Runs, room: int) -> Iterator[Feeds]:
+def _through(session: Session, piece: Piece, states: Iterable[Feeds], room: int) -> Iterator[Feeds]:
     """Each state with the piece's outputs added.
 
     If a state fits in `room` bytes, the next one runs while this one is probed.
     """
-    session = Session(piece.model, runs.providers, optimizes=piece.has_convs)
 
     def advanced(state: Feeds) -> Feeds:
         feeds = {name: state[name] for name in piece.inputs if name in state}
@@ -179,7 +159,7 @@ class Rows(Probe):
     ) -> None:
         super().__init__(tensors[0], 4 * size * most // len(tensors), tensors[1:])
         self.axis, self.size = axis, size
-        self._share, self._credit = most / runs.count / len(tensors), 0.0
+        self._share, self._credit = most / len(runs) / len(tensors), 0.0
         self._random = np.random.default_rng(0)
         self._parts: tuple[list[Array], list[Array]] = [], []
 
@@ -211,7 +191,7 @@ class RowSizes(Probe):
 
     def __init__(self, tensor: Tensor, runs: Runs) -> None:
         super().__init__(tensor)
-        self._each, self._sizes = max(_SIZED_ROWS // runs.count, 1), [np.zeros(0)]
+        self._each, self._sizes = max(_SIZED_ROWS // len(runs), 1), [np.zeros(0)]
 
     def add(self, values: Array, is_held_back: bool) -> None:
         if values.size and values.ndim and len(self._sizes) <= _SIZED_ROWS:
@@ -240,13 +220,22 @@ class Range(Probe):
             self.extent = extent.join(self.extent or extent)
 
 
-class Values(Probe):
-    """A tensor's whole values on the held-back samples, on disk."""
-
+class _Values(Probe):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor)
-        self.held_back = Spool[Any]()
+        self.values = Spool[Any]()
 
     def add(self, values: Any, is_held_back: bool) -> None:
-        if is_held_back:
-            self.held_back.append(values)
+        self.values.append(values)
+
+
+def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Spool[Outputs]:
+    """A model's outputs for each sample, on disk. It runs as in a Simulation, a piece at a time.
+
+    With `optimizes`, it runs as it is written, in onnxruntime's default session.
+    """
+    graph = with_fixed_noise(graph) if optimizes else index_model(Simulation(graph).model)
+    probes = [_Values(tensor) for tensor in dict.fromkeys(graph.main.outputs)]
+    deque(observe(graph, probes, runs, "checking", optimizes), maxlen=0)
+    computed = [probe for probe in probes if probe.values]  # a constant output has no error
+    return Spool({p.tensor.name: p.values[i] for p in computed} for i in range(len(runs)))

@@ -11,7 +11,8 @@ from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Ranges
 from afe_onnx.runtime.calibrate import measure
 from afe_onnx.runtime.pieces import constant_tensors
-from afe_onnx.runtime.probes import Probe, Range, Runs, observe
+from afe_onnx.runtime.probes import Probe, Range, observe
+from afe_onnx.runtime.split import Runs
 
 _KEEP_RANGE = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 
@@ -26,7 +27,7 @@ def measure_beside(graph: Graph, others: Sequence[Probe], runs: Runs) -> Ranges:
     probes = {t: Range(t) for t in origins.values() if is_whole and not t.weight}
     deque(observe(graph, [*probes.values(), *others], runs, "calibrating"), maxlen=0)
     if not is_whole:
-        return measure(graph, runs.feeds, 100, runs.providers, runs.progress)
+        return measure(graph, runs, 100, runs.providers, runs.progress)
     extents = {
         t.name: o.weight.extent if o.weight else probes[o].extent for t, o in origins.items()
     }

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from itertools import filterfalse
-from typing import NamedTuple
 
 from afe_onnx.annotate.lists import quoted
-from afe_onnx.runtime.probes import Runs
+from afe_onnx.runtime.split import Split
 from afe_onnx.search.cache import ScoreCache
 from afe_onnx.search.costs import Cost, Costs
 from afe_onnx.search.ranking import rank
@@ -19,19 +18,6 @@ from afe_onnx.search.units import Candidate, Line, all_at
 _RANKING_SAMPLES = 3
 _SWITCHES = 0.02  # the price of a line for every unit, so that no line is free
 _SURPRISE = 2  # with so many times the allowed error, the ranking has missed something
-
-
-class Split(NamedTuple):
-    """The indices of the samples. Calibration holds back the same ones."""
-
-    fitted: tuple[int, ...]
-    held_back: tuple[int, ...]
-
-    @staticmethod
-    def of(count: int) -> Split:
-        """Every fourth sample is held back."""
-        held_back = tuple(filter(Runs.is_held_back, range(count)))
-        return Split(tuple(filterfalse(Runs.is_held_back, range(count))), held_back)
 
 
 class Fitting:
@@ -52,7 +38,7 @@ class Fitting:
 
     def error(self, candidate: Candidate) -> float:
         """The simulated error, on the worse of the two sets of samples."""
-        trials = [Trial(candidate, samples) for samples in self._split if samples]
+        trials = [Trial(candidate, samples) for samples in self._split[:2] if samples]
         return max(self.scores.errors(trials, "checking"))
 
     def cheapest(self, aim: float) -> Candidate | None:
@@ -67,10 +53,16 @@ class Fitting:
         candidate = strategy.enough(goal)
         if self._holds(candidate) and self._holds(candidate := strategy.trimmed(candidate, goal)):
             return candidate
-        self.first_miss, goal.sets = self.error(candidate), self._split[::-1]
+        self.first_miss, goal.sets = self.error(candidate), self._split[1::-1]
         if self.first_miss > _SURPRISE * aim > 0:
             self._strategy = self._ranked(self._worst_held_back(candidate))
         return self.cheapest(aim)
+
+    def worst_within(self, fits: Callable[[Candidate], bool], aim: float) -> dict[Line, float]:
+        """The lines of most value that fit a budget, each with its layer's share of the error."""
+        few = _few(self._split.fitted)
+        self._choose_top(few)
+        return self._ranked(few).within(fits, aim)
 
     def lines(self, candidate: Candidate) -> list[str]:
         """The candidate as a promote list, with what each line buys and costs."""

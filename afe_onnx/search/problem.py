@@ -26,12 +26,12 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Extent, Ranges
 from afe_onnx.job import Job
 from afe_onnx.quantize.refinements import Refinements
-from afe_onnx.runtime.accuracy import Metric
+from afe_onnx.runtime.accuracy import Accuracy, Metric
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.metrics import Outputs, as_array
 from afe_onnx.runtime.samples import Feeds
 from afe_onnx.runtime.simulator import Simulator
-from afe_onnx.search.objective import Objective, UserMetric
+from afe_onnx.search.objective import Objective
 from afe_onnx.search.units import Unit, find_units
 from afe_onnx.targets.target import Target
 from afe_onnx.version import __version__
@@ -57,7 +57,7 @@ class Problem:
 def build_problem(
     job: Job,
     samples: list[Feeds],
-    metric: Metric | UserMetric,
+    metric: Metric,
     providers: Sequence[str],
     progress: Progress | None,
 ) -> Problem:
@@ -71,6 +71,11 @@ def build_problem(
     macs = _all_macs(graph, samples[0], providers)
     original = without_holders(with_functions_inlined(job.source))
     reference = Simulator(original, providers=providers)
+    references: list[Outputs] = [reference.run(feeds)[0] for feeds in samples]
+    itself = Accuracy(original.fact(output_traits), metric)
+    for outputs, feeds in zip(references, samples, strict=True):
+        itself.add(outputs, outputs, feeds)
+    itself.require_evidence()
     return Problem(
         Rewrite(graph).finish(),
         target,
@@ -80,7 +85,7 @@ def build_problem(
         units,
         macs,
         samples,
-        [reference.run(feeds)[0] for feeds in samples],
+        references,
         Objective(metric, original.fact(output_traits)),
         providers,
     )
@@ -137,12 +142,12 @@ def _identity(problem: Problem) -> bytes:
         return (value + noise).astype(value.dtype)
 
     metric, references, scores = problem.objective.metric, problem.references, []
-    if isinstance(metric, Metric):
+    if not (function := metric.function):
         return repr((metric.name, metric.skips_padding)).encode()
     for size in (1e-4, 1e-2, 1):
         outputs = [{name: disturbed(v, size) for name, v in each.items()} for each in references]
-        scores.append(float(metric(references, outputs)))
-    return repr((_name_of(metric), scores)).encode()
+        scores.append(float(function(references, outputs)))
+    return repr((metric.name, scores)).encode()
 
 
 def _name_of(code: object) -> str:

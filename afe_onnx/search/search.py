@@ -14,17 +14,18 @@ from pathlib import Path
 from afe_onnx.annotate.lists import Promote, quoted
 from afe_onnx.calibration import calibrate
 from afe_onnx.frontend import ModelLike, load_graph
+from afe_onnx.job import Job
 from afe_onnx.pipeline import request
 from afe_onnx.preparation import Shapes, prepare
-from afe_onnx.runtime.accuracy import PLAIN_SQNR, Metric, metric_named
+from afe_onnx.runtime.accuracy import PLAIN_SQNR, Metric, UserMetric, metric_named
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.metrics import worst_sqnr
 from afe_onnx.runtime.samples import Data
+from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.search import workers
 from afe_onnx.search.cache import Journal, OutOfTimeError, ScoreCache
 from afe_onnx.search.costs import Costs
-from afe_onnx.search.fitting import Fitting, Split
-from afe_onnx.search.objective import UserMetric
+from afe_onnx.search.fitting import Fitting
 from afe_onnx.search.problem import build_problem, fingerprint
 from afe_onnx.search.scorer import CandidateScorer
 from afe_onnx.search.units import Candidate
@@ -68,13 +69,12 @@ def search_list(
     progress: Progress | None = None,
     shapes: Shapes | None = None,
 ) -> SearchResult:
-    """`metric` is "sqnr", "kl", "top1", "cosine", or a function for which higher is better.
+    """`metric` is "sqnr", "kl", "top1", "cosine", "boxes", or a function where higher is better.
 
     Scores are noted in the file `journal`, from which an interrupted search resumes.
     """
-    chosen = metric_named(metric, goal) if isinstance(metric, str) else metric
-    chosen = PLAIN_SQNR if chosen is worst_sqnr else chosen
-    search = Search(model, target, data, promote, chosen, providers, progress, shapes)
+    chosen = PLAIN_SQNR if metric is worst_sqnr else metric_named(metric, goal)
+    search = Search.of(model, target, data, promote, chosen, providers, progress, shapes)
     pool = partial(workers.borrowed, executor) if executor else workers.threads
     return search.run(goal, pool, max_seconds, Path(journal) if journal else None)
 
@@ -82,29 +82,40 @@ def search_list(
 class Search:
     """One calibrated model, on which lists can be searched for any goal."""
 
-    def __init__(
-        self,
+    def __init__(self, job: Job, runs: Runs, metric: Metric) -> None:
+        """The search sees only the samples of `runs`, and holds back those that it does."""
+        self._started, self._progress, self.job = time.monotonic(), runs.progress, job
+        self.problem = build_problem(job, list(runs), metric, runs.providers, runs.progress)
+        places = [
+            [i for i, held in enumerate(runs.is_held_back) if held == side] for side in (0, 1)
+        ]
+        self._split, self._warnings = Split(tuple(places[0]), tuple(places[1])), list[str]()
+        self._scorer = CandidateScorer(self.problem)
+        self._costs = Costs(self._scorer)
+        self._real = cache(partial(real_errors, self.job, self.problem, self._split))
+
+    @staticmethod
+    def of(
         model: ModelLike,
         target: TargetLike,
         data: Data,
         promote: Promote | None = None,
-        metric: Metric | UserMetric = PLAIN_SQNR,
+        metric: Metric = PLAIN_SQNR,
         providers: Sequence[str] = (),
         progress: Progress | None = None,
         shapes: Shapes | None = None,
-    ) -> None:
-        self._started, self._progress = time.monotonic(), progress
+    ) -> Search:
+        """Calibrate a model, and search on all of the samples."""
+        started = time.monotonic()
         job, samples = prepare(load_graph(model), load_target(target), data, shapes=shapes)
         assert samples, "a search has data"
         job, samples = request(job, promote), samples.replayable()
         uses_samples = job.target.format.uses_samples(job.graph, job.target)
         job = calibrate(job, samples if uses_samples else None, providers, progress)
-        self.job = replace(job, inputs=(*job.inputs, *job.source.model.files))
-        self.problem = build_problem(job, list(samples), metric, providers, progress)
-        self._warnings, self._split = samples.warnings, Split.of(len(self.problem.samples))
-        self._scorer = CandidateScorer(self.problem)
-        self._costs = Costs(self._scorer)
-        self._real = cache(partial(real_errors, self.job, self.problem, self._split))
+        job = replace(job, inputs=(*job.inputs, *job.source.model.files))
+        search = Search(job, Runs(samples, Split.of(samples.count), providers, progress), metric)
+        search._started, search._warnings = started, samples.warnings
+        return search
 
     def run(
         self,
@@ -114,7 +125,7 @@ class Search:
         journal: Path | None = None,
     ) -> SearchResult:
         """Search, and check the list on the model that `afe annotate` would write."""
-        allowed, empty = self.problem.objective.to_error(goal), Candidate()
+        allowed, empty = self.problem.objective.metric.to_error(goal), Candidate()
         # Other samples give another mean, so the aim lies a standard error inside the goal.
         aim = allowed / (1 + min(self._real(empty).spread, _WIDEST_MARGIN))
         if not self.problem.units or self._real(empty).worst <= aim:
@@ -154,7 +165,7 @@ class Search:
         self, candidate: Candidate, allowed: float, fitting: Fitting | None = None
     ) -> SearchResult:
         real, cost = self._real(candidate), self._costs.of(candidate)
-        to_value, is_reached = self.problem.objective.to_value, real.worst <= allowed
+        to_value, is_reached = self.problem.objective.metric.to_value, real.worst <= allowed
         kept = [f"{quoted(m.selector)} {m.choice.precision}  # kept" for m in self.job.matches]
         return SearchResult(
             kept + (fitting.lines(candidate) if fitting else []),
@@ -167,14 +178,14 @@ class Search:
             cost.weight_bytes,
             len(self._split.held_back),
             None if real.held_back is None else to_value(real.held_back),
-            [*self._warnings, *real.warnings, *self._about_samples(fitting)],
+            [*real.warnings, *self._about_samples(fitting), *self._warnings],
         )
 
     def _about_samples(self, fitting: Fitting | None) -> list[str]:
         warnings, count = [], len(self.problem.samples)
         if fitting and fitting.first_miss is not None:
-            objective = self.problem.objective
-            figure = objective.describe(objective.to_value(fitting.first_miss))
+            metric = self.problem.objective.metric
+            figure = metric.describe(metric.to_value(fitting.first_miss))
             warnings.append(
                 f"a first list gave {figure} on the held-back samples, so it was fitted to those"
                 " too; check it on others with `afe compare`"

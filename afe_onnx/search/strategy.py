@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,6 +21,7 @@ _TRIES_IF_LONG = 20
 _DOUBT = 3  # an estimate may be so many times too large
 _CLOSE_ENOUGH = 0.01  # of a long list's price
 _EXPENSIVE = 0.1  # likewise
+_WORTH = 0.03  # of the error that is left
 
 
 class Move(NamedTuple):
@@ -72,6 +73,17 @@ class Strategy:
             other, last = self._shortest_run(self._moves(banned), goal, self._price(best))
             best = min(best, other, key=self._price)
         return best
+
+    def within(self, fits: Callable[[Candidate], bool], aim: float) -> dict[Line, float]:
+        """The best moves that fit, until the error is `aim`; each with its unit's share of it."""
+        errors, lines = self._ranking.start, dict[int, Precision]()
+        left = total = sum(errors)
+        for move in self._moves(()):
+            move = self._move(move.unit, lines.get(move.unit), move.after)
+            is_worth = left > aim and move.gain > _WORTH * left and errors[move.unit] > aim / 2
+            if is_worth and fits(frozenset((lines | {move.unit: move.after}).items())):
+                lines[move.unit], left = move.after, left - move.gain
+        return {line: errors[line[0]] / total for line in lines.items()}
 
     def trimmed(self, candidate: Candidate, goal: Goal) -> Candidate:
         """Undo moves while the goal holds. After each success it tries twice as many at once."""

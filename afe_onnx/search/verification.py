@@ -11,7 +11,7 @@ from afe_onnx.compare.toolchain import default_session
 from afe_onnx.job import Job
 from afe_onnx.pipeline import decide, request, write
 from afe_onnx.runtime.metrics import Outputs
-from afe_onnx.search.fitting import Split
+from afe_onnx.runtime.split import Split
 from afe_onnx.search.problem import Problem
 from afe_onnx.search.units import Candidate
 

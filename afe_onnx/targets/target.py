@@ -48,7 +48,7 @@ RuleName = Literal[
     "wide_stream",
     "coarse_results",
 ]
-RefinerName = Literal["mse_ranges", "gptq", "bias_correction", "size_budget"]
+RefinerName = Literal["mse_ranges", "gptq", "bias_correction", "size_budget", "raise_worst"]
 TransformName = Literal[
     "estimate_ranges",
     "expand_tables",

@@ -33,7 +33,8 @@ _GAIN, _GAIN_UNCHECKED = 1.1, 4
 # And for each added node. Between Convs, one can take as long as a depthwise Conv does.
 _GAIN_FOR_A_NODE, _GAIN_BETWEEN_CONVS = 1.25, 1.6
 _LEAST_OFFSET = 0.5  # the share of an input's energy that its means must hold
-_ROWS_UNCHECKED = 64  # fewer say nothing of a channel's range
+# Fewer rows say nothing of a channel's range, and a few held-back ones cannot show that.
+_ROWS_CHECKED, _ROWS_UNCHECKED = 32, 64
 
 
 class _Reader(NamedTuple):
@@ -46,7 +47,7 @@ def choose(
     graph: Graph, region: Region, measured: Mapping[Tensor, Channels], is_checked: bool
 ) -> Rescaled | None:
     """The best factors and shifts; None if none is clearly better than leaving the region."""
-    least = 1 if is_checked else _rows_to_trust(graph, region)
+    least = _ROWS_CHECKED if is_checked else _rows_to_trust(graph, region)
     if not all(probe.is_usable and probe.count >= least for probe in measured.values()):
         return None
     if not region.can_scale:

@@ -88,7 +88,7 @@ def test_steps_that_harm_the_held_back_samples_are_dropped(monkeypatch):
     model, samples = mlp(16), [{"x": normal(64, 16, seed=seed)} for seed in range(8)]
     result = annotate_model(model, "qdq", data=samples)
     assert "mse_ranges" in result._job.record.dropped
-    assert compare_models(model, result, samples).sqnr_db > 33
+    assert compare_models(model, result, samples[:4] + samples[5:]).sqnr_db > 33
 
 
 def test_with_three_samples_nothing_is_refined():
@@ -106,18 +106,21 @@ def test_equal_runs_write_equal_bytes_from_a_generator_too():
     assert one.SerializeToString() == other.SerializeToString()
 
 
-def test_the_summary_gives_the_accuracy_on_the_held_back_samples(afe):
+def test_the_summary_gives_the_accuracy_on_a_sample_that_changes_nothing(afe):
     text = "g (float[N,32] x) => (float[N,32] y) { m = MatMul(x, w) y = Tanh(m) }"
     onnx.save(model := parse(text, w=normal(32, 32, scale=0.2)), "model.onnx")
     arrays = [correlated(seed) for seed in range(8)]
     for index, x in enumerate(arrays):
         np.save(f"{index}.npy", x)
     said = afe("annotate model.onnx -t qdq -d . -o out.onnx")
-    want, got = (run(m, {"x": np.vstack(arrays[3::4])})[0] for m in (model, "out.onnx"))
+    want, got = (run(m, {"x": arrays[4]})[0] for m in (model, "out.onnx"))
     db = 10 * np.log10(np.square(want).sum() / np.square(want - got).sum())
     assert "samples:  8 read, 2 held back" in said and f"accuracy: {db:.1f} dB" in said
     assert json.loads(afe("inspect model.onnx -t qdq -d . --json"))["calibration"]["held_back"] == 2
     assert "samples:" not in afe("annotate model.onnx -t qdq -d . --plain")
+    np.save("4.npy", arrays[4] * 8)
+    assert "warning: the accuracy is poor" in afe("annotate model.onnx -t qdq -d . -o again.onnx")
+    assert onnx.load("again.onnx") == onnx.load("out.onnx")
 
 
 def test_a_concat_of_boxes_and_scores_is_not_rounded():

@@ -5,7 +5,8 @@ import pytest
 
 from afe_onnx import annotate_model
 from afe_onnx.frontend import load_graph
-from afe_onnx.runtime.probes import Probe, Runs, observe
+from afe_onnx.runtime.probes import Probe, observe
+from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.targets import load_target
 from tests.helpers import graphs, normal, parse, run
 
@@ -41,7 +42,7 @@ NESTED = """g (float[1,2] x, bool flag) => (float[N,2] y, float[1,2] s) {
 )
 def test_a_probe_sees_each_value_of_an_inner_tensor(name, values):
     graph = load_graph(parse(NESTED.replace("(bool on, more)", "(bool on, float[M,2] more)")))
-    runs = Runs([{"x": np.float32([[1, -2]]), "flag": np.array(True)}], 1)
+    runs = Runs([{"x": np.float32([[1, -2]]), "flag": np.array(True)}], Split.of(1))
     (probe,) = observe(graph, [Seen(graph.tensors[name])], runs, "")
     assert probe.values == values
 

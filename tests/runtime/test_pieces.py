@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime import pieces
 from afe_onnx.runtime.calibrate import measure
-from afe_onnx.runtime.probes import Rows, Runs, Values, observe
+from afe_onnx.runtime.probes import Rows, observe, outputs_of
 from afe_onnx.runtime.ranges import measure_beside
+from afe_onnx.runtime.split import Runs, Split
 from tests.generator import models
 from tests.helpers import in_float, mlp, normal, run
 
@@ -19,12 +20,13 @@ SAMPLES = [{"x": normal(2, 4, seed=seed), "flag": np.array(seed < 2)} for seed i
 @given(models())
 def test_outputs_and_ranges_do_not_depend_on_the_cuts(model):
     graph = load_graph(model)
-    probes = [Values(tensor) for tensor in graph.main.outputs]
+    runs = Runs(SAMPLES, Split.of(4))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_BYTES", 0)
-        ranges = measure_beside(graph, probes, Runs(SAMPLES, 4))
-    for probe, want in zip(probes, run(in_float(model), SAMPLES[3]), strict=True):
-        np.testing.assert_allclose(probe.held_back[0], want, atol=2e-3)
+        ranges = measure_beside(graph, [], runs)
+        outputs = outputs_of(graph, runs)[3].values()
+    for got, want in zip(outputs, run(in_float(model), SAMPLES[3]), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-3)
     whole = measure(graph, SAMPLES)
     assert ranges.keys() == whole.keys()
     np.testing.assert_allclose(
@@ -41,6 +43,6 @@ def test_a_piece_holds_only_its_own_weights(monkeypatch):
 
 @pytest.mark.parametrize("count", [8, 200])
 def test_more_samples_give_no_more_rows(count):
-    graph, runs = load_graph(mlp()), Runs([{"x": normal(50, 8)}] * count, count)
+    graph, runs = load_graph(mlp()), Runs([{"x": normal(50, 8)}] * count, Split.of(count))
     (probe,) = observe(graph, [Rows([graph.tensors["r0"]], -1, 8, 80, runs)], runs, "")
     assert 78 <= sum(map(len, probe.take())) <= 80

@@ -221,7 +221,8 @@ def test_suspect_samples_are_named_once(tmp_path):
         np.savez(tmp_path / name, x=x, ids=[0, 0])
     samples = Samples(tmp_path, TWO)
     assert len([*samples, *samples]) == 8
-    zeros, pixels = samples.warnings
+    zeros, pixels, wild = samples.warnings
+    assert "c.npz: input 'x' reaches 200" in wild
     assert "a.npz and 1 more: input 'x' is all zeros" in zeros
     assert "c.npz: input 'x' holds uint8 pixels" in pixels
 

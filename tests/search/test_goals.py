@@ -109,7 +109,7 @@ def test_one_harmful_layer_is_found_among_many_with_few_simulations():
 def test_a_composite_is_one_layer():
     text = """g (float[N,16] x) => (float[N,16] y) {
       m = MatMul(x, w) s = Sigmoid(m) silu = Mul(m, s) y = MatMul(silu, w) }"""
-    units = Search(parse(text, w=normal(16, 16)), "bf16", samples(1)).problem.units
+    units = Search.of(parse(text, w=normal(16, 16)), "bf16", samples(1)).problem.units
     assert [unit.nodes for unit in units] == [("m",), ("s", "silu"), ("y",)]
 
 

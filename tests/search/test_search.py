@@ -63,9 +63,9 @@ def test_the_list_reaches_the_goal_and_has_no_spare_line(model, data, target):
 def test_the_switched_simulation_equals_the_real_output(name, target):
     model = case(name)
     data = [sample(model)]
-    scorer = CandidateScorer(Search(model, target, data).problem)
+    scorer = CandidateScorer(Search.of(model, target, data).problem)
     error = scorer.error(Trial(frozenset(), (0,)))
-    assert scorer.problem.objective.to_value(error) == pytest.approx(
+    assert scorer.problem.objective.metric.to_value(error) == pytest.approx(
         score([], target, model, data), abs=0.01
     )
 
@@ -185,7 +185,7 @@ def test_a_process_that_dies_as_it_starts_gives_an_error(tmp_path):
         "from afe_onnx.search import search, workers\n"
         "from tests.helpers import mlp, normal\n"
         "assert __name__ == '__main__'\n"
-        "found = search.Search(mlp(256), 'bf16', {'x': normal(4, 256)})\n"
+        "found = search.Search.of(mlp(256), 'bf16', {'x': normal(4, 256)})\n"
         "found.run(80, partial(workers.processes, 1))\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

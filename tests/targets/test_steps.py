@@ -8,22 +8,36 @@ from afe_onnx import TargetError, annotate_model
 from afe_onnx.targets import Rewrite, load_target
 from afe_onnx.targets.effect import idle_keys
 from afe_onnx.targets.registry import built_in
-from tests.helpers import mlp, nodes, normal
+from tests.helpers import mlp, nodes, normal, parse
 
 SAMPLES = [{"x": normal(4, 8, seed=seed)} for seed in range(8)]
 
 
 def test_a_plugins_transform_sees_ranges_and_changes_the_graph():
-    def drop_last(graph):
+    def drop_copies(graph):
         assert graph.ranges["x"].peak > 0
         rewrite = Rewrite(graph)
-        rewrite.bypass(graph.nodes[-1])
+        rewrite.bypass(*graph.nodes_of("Identity"))
         return rewrite
 
-    target = replace(load_target("qdq"), transforms=(drop_last,))
-    assert nodes(annotate_model(mlp(), target, data=SAMPLES).to_proto(), "Neg") == []
-    without = load_target(target, without=["drop_last"])
-    assert len(nodes(annotate_model(mlp(), without, data=SAMPLES).to_proto(), "Neg")) == 1
+    model = parse("g (float[4,8] x) => (float[4,8] y) { c = Identity(x) y = Neg(c) }")
+    target = replace(load_target("qdq"), transforms=(drop_copies,))
+    assert nodes(annotate_model(model, target, data=SAMPLES).to_proto(), "Identity") == []
+    without = load_target(target, without=["drop_copies"])
+    assert len(nodes(annotate_model(model, without, data=SAMPLES).to_proto(), "Identity")) == 1
+
+
+@pytest.mark.parametrize("name", ["qdq", "fp16"])
+def test_a_transform_that_changes_the_result_is_undone(name):
+    def drop_last(graph):
+        (rewrite := Rewrite(graph)).bypass(graph.nodes[-1])
+        return rewrite
+
+    result = annotate_model(
+        mlp(), replace(load_target(name), transforms=(drop_last,)), data=SAMPLES
+    )
+    assert "drop_last would change the model's result" in " ".join(result.warnings)
+    assert len(nodes(result.to_proto(), "Neg")) == 1
 
 
 def test_a_plugins_refiner_gets_its_values_and_sets_a_range():
@@ -38,7 +52,7 @@ def test_a_plugins_refiner_gets_its_values_and_sets_a_range():
     samples[0]["x"][0, 0] = 100
     target = replace(load_target("qdq"), transforms=(), refiners=(tight,), rules=())
     plan = annotate_model(mlp(), target, data=samples).plan
-    assert seen == [False, False, False, True] * 2
+    assert seen == [False, False, False, True, False, False, True]
     assert plan.grid((plan.graph.nodes[0], 0)).scale == pytest.approx(0.01)
     assert load_target(target, plain=True).refiners == ()
 

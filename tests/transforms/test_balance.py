@@ -12,8 +12,8 @@ from afe_onnx.frontend.fold import folded
 from afe_onnx.ir.rescaled import Rescaled, rescaled_tensors, short
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.runtime.calibrate import measure
-from afe_onnx.runtime.probes import Runs
 from afe_onnx.runtime.ranges import measure_beside
+from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.storage.stream import to_proto
 from afe_onnx.targets import load_target
 from afe_onnx.transforms import balance
@@ -85,7 +85,7 @@ def rescale_everything(model, samples):
 
     graph = folded(load_graph(model))
     step = balance.Balance(graph, [*equalize(graph), *smooth(graph)])
-    ranges = measure_beside(graph, step.probes, Runs(samples, len(samples)))
+    ranges = measure_beside(graph, step.probes, Runs(samples, Split.of(len(samples))))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balance, "choose", arbitrary)
         return step.finish(ranges, True)

@@ -22,12 +22,13 @@ REFINERS: dict[RefinerName, Callable[[Study], object]] = {
     "gptq": gptq_rounding,
     "bias_correction": bias_correction,
     "size_budget": size_budget,
+    "raise_worst": lambda study: None,  # it depends on the list, and so comes later
 }
 
 
 def ask_refiners(study: Study) -> None:
     """Let the target's refiners ask. None runs without held-back samples to check it on."""
-    for step in dict.fromkeys(study.target.refiners) if study.runs.held_back else ():
+    for step in dict.fromkeys(study.target.refiners) if study.runs.split.held_back else ():
         if isinstance(step, str):
             REFINERS[step](study)
         else:

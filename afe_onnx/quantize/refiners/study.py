@@ -14,7 +14,8 @@ from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.weight import Array, Extent
 from afe_onnx.quantize.matrices import Matrix
 from afe_onnx.quantize.refinements import Refinements
-from afe_onnx.runtime.probes import Probe, Rows, Runs, observe
+from afe_onnx.runtime.probes import Probe, Rows, observe
+from afe_onnx.runtime.split import Runs
 from afe_onnx.targets.target import Target
 
 P = TypeVar("P", bound=Probe)

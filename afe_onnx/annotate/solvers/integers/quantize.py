@@ -107,8 +107,10 @@ class QuantizeSolver:
             key, limit = self._key(layer), layer.limit
             if key not in resolver.winners:
                 resolver.add([key], self._default(layer, on_integers, choices))
-            if fault := self.all.lacks_range(layer):
-                asked = self.target.fit(resolver.winners[key].precision, layer.op)
+            winner = resolver.winners[key]
+            is_settled = winner.rank is Rank.RULE and winner.precision is Precision.FLOAT32
+            if not is_settled and (fault := self.all.lacks_range(layer)):
+                asked = self.target.fit(winner.precision, layer.op)
                 extent = (self.graph.ranges or {}).get(layer.sites[0].name)
                 is_sound = extent is None or extent.finite
                 if asked.is_integer and self.target.quantization.all_weights and is_sound:

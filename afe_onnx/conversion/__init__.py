@@ -1,0 +1,68 @@
+"""Convert one model: run the stages, mend what the samples show to be poor, and judge it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from afe_onnx.annotate.lists.parse import Promote
+from afe_onnx.calibration import calibrate
+from afe_onnx.errors import DataError
+from afe_onnx.frontend import load_graph
+from afe_onnx.frontend.reader import ModelLike
+from afe_onnx.pipeline import decide, overridden, request, write
+from afe_onnx.preparation import Shapes, prepare
+from afe_onnx.result import Result
+from afe_onnx.runtime.accuracy import Metric, UserMetric, asked_metric
+from afe_onnx.runtime.calibrate import Progress
+from afe_onnx.runtime.samples import Data
+from afe_onnx.runtime.split import Runs, Split
+from afe_onnx.targets.registry import TargetLike, load_target
+from afe_onnx.targets.target import Duplication
+
+
+def annotate_model(
+    model: ModelLike,
+    target: TargetLike = "sima",
+    promote: Promote | None = None,
+    data: Data | None = None,
+    keep_io_types: bool = True,
+    *,
+    opset: int | None = None,
+    providers: Sequence[str] = (),
+    constants: bool | None = None,
+    duplicate_weights: Duplication | None = None,
+    strip_docs: bool | None = None,
+    progress: Progress | None = None,
+    shapes: Shapes | None = None,
+    metric: str | UserMetric | Metric | None = None,
+    goal: float | None = None,
+) -> Result:
+    """Choose each tensor's precision, and return the model in the form that the target reads.
+
+    `model` is a path or a ModelProto. `target` is a built-in name, a TOML file or a Target.
+    `promote` is a list's path, or its lines. `data` holds samples to measure ranges on. `shapes`
+    fixes the shapes of inputs, by their names. Options left at None take the target's defaults.
+    With samples the result has a verdict, by `metric`. Layers are raised to reach a `goal`.
+    Nothing is written until the result is saved. Any refusal is an AfeError.
+    """
+    chosen, asked = (
+        load_target(target),
+        metric if isinstance(metric, Metric) else asked_metric(metric, goal),
+    )
+    if asked and data is None:
+        raise DataError("a metric or a goal needs samples; give them with --data")
+    options = overridden(chosen.normalize, constants, duplicate_weights, strip_docs)
+    chosen = replace(chosen, normalize=options)
+    job, samples = prepare(load_graph(model), chosen, data, opset, shapes)
+    job = request(replace(job, keep_io_types=keep_io_types), promote)
+    if samples and asked and not chosen.format.uses_samples(job.graph, chosen):
+        runs = Runs(samples.replayable(), Split.of(samples.count), providers, progress)
+        job = replace(calibrate(job, None), runs=runs)
+    else:
+        job = calibrate(job, samples, providers, progress)  # measure and transform
+    if job.runs is None:
+        return write(job, decide(job))
+    from afe_onnx.conversion.measured import measured_result  # slow, and only for samples
+
+    return measured_result(job, job.runs, asked, goal)

@@ -1,0 +1,66 @@
+"""Which samples calibration fits to, which it checks its choices on, and which it never sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle
+from operator import add
+from typing import NamedTuple
+
+from afe_onnx.runtime.calibrate import Progress
+from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.spool import Spool
+
+HELD_BACK_EVERY, UNSEEN_EVERY = 4, 8
+_UNSEEN_PLACES = (4, 1, 6, 2, 5, 0)  # in each eight; they vary, since samples often come in cycles
+
+
+class Split(NamedTuple):
+    """The indices of the samples."""
+
+    fitted: tuple[int, ...]
+    held_back: tuple[int, ...]
+    unseen: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(count: int, spares_some: bool = False) -> Split:
+        """Every fourth sample is held back. With `spares_some`, one in eight stays unseen."""
+        held_back = range(HELD_BACK_EVERY - 1, count, HELD_BACK_EVERY)
+        starts = range(0, count - UNSEEN_EVERY + 1, UNSEEN_EVERY) if spares_some else ()
+        unseen = tuple(map(add, starts, cycle(_UNSEEN_PLACES)))
+        fitted = sorted(set(range(count)).difference(held_back, unseen))
+        return Split(tuple(fitted), tuple(held_back), unseen)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Some of the samples, which can be read again and again, and how to run them."""
+
+    samples: Iterable[Feeds]  # all of them
+    split: Split
+    providers: Sequence[str] = ()
+    progress: Progress | None = None
+
+    @cached_property
+    def _indices(self) -> list[int]:
+        return sorted([*self.split.fitted, *self.split.held_back])
+
+    @cached_property
+    def is_held_back(self) -> list[bool]:
+        """For each run."""
+        held_back = set(self.split.held_back)
+        return [index in held_back for index in self._indices]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Feeds]:
+        wanted = set(self._indices)
+        return (feeds for index, feeds in enumerate(self.samples) if index in wanted)
+
+    def only(self, indices: Iterable[int]) -> Runs:
+        """Other samples of the same set, read once and kept on disk."""
+        picked = Spool(replace(self, split=Split(tuple(indices), ())))
+        return replace(self, samples=picked, split=Split(tuple(range(len(picked))), ()))

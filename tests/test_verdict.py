@@ -1,0 +1,150 @@
+"""With samples, afe mends what it can, reaches a goal, and says truly how good the result is."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from afe_onnx import DataError, Images, annotate_model, compare_models
+from afe_onnx.frontend import load_graph
+from afe_onnx.runtime.samples import Samples
+from afe_onnx.targets import load_target
+from tests.helpers import mlp, nodes, normal, parse
+
+SAMPLES = [{"x": normal(16, 256, scale=1, seed=seed)} for seed in range(8)]
+NARROW = normal(256, 8, scale=0.06)
+# The last steps magnify the error of two small products, which no rule knows.
+FRAGILE = parse(
+    """g (float[16,256] x) => (float[16,8] features) { a = MatMul(x, wide) r = Relu(a)
+        bulk = MatMul(r, last) p = MatMul(x, one) q = MatMul(x, other) d = Sub(p, q)
+        detail = Mul(d, gain) features = Add(bulk, detail) }""",
+    wide=normal(256, 256, scale=0.06),
+    last=normal(256, 8, scale=0.06, seed=1),
+    one=NARROW,
+    other=NARROW + normal(256, 8, scale=2e-4, seed=2),
+    gain=300.0,
+)
+
+
+def test_the_few_layers_at_fault_are_raised():
+    result = annotate_model(FRAGILE, "qdq", data=SAMPLES)
+    assert [line.split()[0] for line in result.lines] == ["p", "q"]
+    assert "of the measured error" in result.plan.nodes[result.plan.graph.tensors["p"].producer][1]
+    assert (result.plan.precision("a"), result.verdict.grade) == ("int8", "good")
+    assert result.verdict.is_unseen and not any("accuracy" in line for line in result.warnings)
+    checked = compare_models(FRAGILE, result, SAMPLES[4]).default_session_sqnr_db
+    assert result.verdict.score == pytest.approx(checked, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [({"plain": True}, None), ({"without": "raise_worst"}, None), ({}, ["p int8"])],
+)
+def test_what_may_not_be_raised_gets_a_warning(options, lines):
+    result = annotate_model(FRAGILE, load_target("qdq", **options), lines, SAMPLES)
+    assert (result.plan.precision("p"), result.verdict.grade) == ("int8", "poor")
+    assert "the accuracy is poor" in result.warnings[-1]
+
+
+def test_a_good_model_gets_no_search(monkeypatch):
+    monkeypatch.delattr("afe_onnx.search.mending.CandidateScorer")
+    assert annotate_model(mlp(256, 1), "qdq", data=SAMPLES).verdict.grade == "good"
+
+
+@pytest.mark.parametrize("target", ["fp16", "modalix", "encodings", "weights"])
+def test_every_format_gets_the_figure_of_compare(target):
+    result = annotate_model(model := mlp(256, 1), target, data=SAMPLES[0], metric="sqnr")
+    assert not result.verdict.is_unseen
+    worst = compare_models(model, result, SAMPLES[0]).worst_sqnr_db
+    assert result.verdict.score == pytest.approx(worst, abs=0.3)
+
+
+def test_a_goal_is_reached_and_its_list_gives_the_same_model(afe):
+    onnx.save(mlp(256, 2), "m.onnx")
+    np.savez("x.npz", x=[feeds["x"] for feeds in SAMPLES])
+    afe("annotate m.onnx -t qdq -d x.npz --metric sqnr --goal 50 --write-list l.txt -o a.onnx")
+    afe("compare m.onnx a.onnx -d x.npz --min-sqnr 50")
+    afe("annotate m.onnx -t qdq -d x.npz -p l.txt -o b.onnx")
+    assert onnx.load("a.onnx") == onnx.load("b.onnx")
+    printed = afe("annotate m.onnx -t qdq -d x.npz --set precisions=[int8] --goal 90", code=3)
+    assert "misses the goal of 90 dB" in printed and Path("m.qdq.onnx").exists()
+    assert "needs samples" in afe("annotate m.onnx -t fp16 --goal 30", code=1)
+
+
+def test_a_metric_from_a_file(afe):
+    onnx.save(mlp(256, 1), "m.onnx")
+    np.savez("x.npz", x=[feeds["x"] for feeds in SAMPLES])
+    Path("my.py").write_text("def near(a, b):\n    return -abs(a[0]['y'] - b[0]['y']).max()\n")
+    common = "-d x.npz --metric my.py:near --goal"
+    afe(f"annotate m.onnx -t fp16 {common} -0.1")
+    afe(f"compare m.onnx m.fp16.onnx {common} -1e-9", code=3)
+    afe(f"search m.onnx -t fp16 {common} -1e-9")
+    assert "did you mean 'near'" in afe("compare m.onnx m.onnx -d x.npz --metric my.py:nea", code=1)
+    assert "FileNotFound" in afe("compare m.onnx m.onnx -d x.npz --metric no.py:f", code=1)
+
+
+@pytest.mark.parametrize("op", ["RandomNormalLike", "RandomUniformLike", "Bernoulli"])
+def test_both_models_draw_the_same_noise(op):
+    text = f"s = Sigmoid(x) n = {op}(s) a = Add(x, n) features = MatMul(a, w)"
+    model = parse(f"g (float[16,256] x) => (float[16,8] features) {{ {text} }}", w=NARROW)
+    result = annotate_model(model, "qdq", data=SAMPLES)
+    assert min(result.verdict.score, compare_models(model, result, SAMPLES).worst_sqnr_db) > 30
+    assert not nodes(result.to_proto(), op)[0].attribute
+
+
+def test_outputs_that_prove_nothing():
+    model = parse("g (float[16,256] x) => (float[16,256] y) { a = Abs(x) n = Neg(a) y = Sqrt(n) }")
+    with pytest.raises(DataError, match="empty or NaN"):
+        compare_models(model, model, SAMPLES)
+    result = annotate_model(model, "fp16", data=SAMPLES)
+    assert result.verdict is None and "cannot check the accuracy" in result.warnings[-1]
+
+
+def test_a_goal_does_not_pass_over_a_ruined_output():
+    text = """g (float[16,256] x) => (float[16,256] logits, float[16,256] size) {{
+        logits = Neg(x) size = {}(x) }}"""
+    found = compare_models(
+        parse(text.format("Abs")), parse(text.format("Neg")), SAMPLES, metric="kl", goal=1
+    )
+    assert (found.score, found.reached) == (
+        0,
+        False,
+    ) and "'size', which is ruined" in found.warnings[-1]
+
+
+def test_a_state_that_is_always_zero_is_named_and_not_rounded_away():
+    text = """g (float[16,256] x, float[16,8] h) => (float[16,8] next) {
+        a = MatMul(x, w) b = MatMul(h, r) s = Add(a, b) next = Tanh(s) }"""
+    model, zero = parse(text, w=NARROW, r=normal(8, 8)), {"h": np.zeros((16, 8), "f")}
+    result = annotate_model(model, "qdq", data=[feeds | zero for feeds in SAMPLES])
+    assert "the state 'h' is zero in all samples" in " ".join(result.warnings)
+    assert compare_models(model, result, SAMPLES[0] | {"h": normal(16, 8)}).sqnr_db > 30
+
+
+def test_a_preview_does_not_hide_the_folders_beside_it(tmp_path):
+    for name in ("cats/1", "cats/2", "dogs/1", "preview"):
+        (path := tmp_path / f"{name}.png").parent.mkdir(exist_ok=True)
+        Image.new("RGB", (4, 4)).save(path)
+    graph = load_graph(parse("g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }"))
+    assert Samples(Images(tmp_path, mean=0, std=255), graph).count == 3
+
+
+def test_compare_starts_with_an_empty_past_as_annotate_does():
+    text = """g (float[1,16,256] x, float[1,P,8] past) => (float[1,16,T] y, float[1,T,8] keys) {
+        k = MatMul(x, w) keys = Concat<axis = 1>(past, k) t = Transpose<perm = [0, 2, 1]>(keys)
+        y = MatMul(k, t) }"""
+    result = annotate_model(model := parse(text, w=NARROW), "qdq", data=SAMPLES)
+    found = compare_models(model, result, SAMPLES)
+    assert found.samples == 8 and found.time_ratio > 0
+
+
+def test_annotate_warns_of_a_processor_that_saturates(afe, monkeypatch):
+    monkeypatch.setattr("afe_onnx.runtime.session.saturates", lambda: True)
+    onnx.save(mlp(256, 1), "m.onnx")
+    np.savez("x.npz", **SAMPLES[0])
+    assert "saturates" in afe("annotate m.onnx -t qdq -d x.npz")
+    assert "saturates" not in afe(
+        "annotate m.onnx -t qdq -d x.npz --set quantization.reduce_range=true"
+    )
