@@ -90,7 +90,7 @@ def _odds_reader(values: Array) -> tuple[Callable[[Array], Array], str]:
     wins = np.bincount(values.argmax(-1).ravel(), minlength=values.shape[-1]) / values[..., 0].size
     is_odds = _are_odds(values)
     none = next((i for i in (-1, 0) if len(wins) > 1 and wins[i] > 0.5), None)
-    if none is not None and np.median(values[..., none]) <= (0.5 if is_odds else 0):
+    if none is not None and np.median(values[..., none]) <= (0.5 if is_odds else -1):
         none = None  # it wins with a low score, as a common class does under a sigmoid
 
     def odds(values: Array) -> Array:
