@@ -2,60 +2,26 @@
 
 from __future__ import annotations
 
-import threading
-from functools import lru_cache
-
 import numpy as np
 
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Array
+from afe_onnx.quantize.on_disk import Shelf, ShelvedGrid
 from afe_onnx.quantize.weights import not_finite, stored_view
-from afe_onnx.runtime.spool import Spool
 
 _SHARES = (1, 0.95, 0.9)  # of a block's range; clipping its ends may cost less than it gains
+_WEIGHTED_SHARES = (1, 0.95, 0.9, 0.85)
 _HALF = np.finfo(np.float16)
 
 Scales = tuple[Array, Array]  # and zero points
 
 
-class ScaleStore:
-    """Keeps the scales of all blocks on disk, since they grow with the model."""
+def block_grid(shelf: Shelf, spec: Spec, importance: Array | None = None) -> Grid:
+    """The blocked grid of a matrix with blocks of inputs. The last block may be short.
 
-    def __init__(self) -> None:
-        self._spool, self._lock = Spool[Scales](), threading.Lock()
-        self.get = lru_cache(maxsize=2)(self._read)
-
-    def add(self, scales: Scales) -> int:
-        with self._lock:
-            self._spool.append(scales)
-            return len(self._spool) - 1
-
-    def _read(self, index: int) -> Scales:
-        with self._lock:
-            return self._spool[index]
-
-
-class _StoredGrid(Grid):
-    """A Grid whose scales and zero points are read when they are asked for."""
-
-    _store: ScaleStore
-    _index: int
-
-    def __init__(self, store: ScaleStore, scales: Scales, **fields: int) -> None:
-        vars(self).update(fields, _store=store, _index=store.add(scales))
-
-    @property
-    def scale(self) -> Array:
-        return self._store.get(self._index)[0]
-
-    @property
-    def zero_point(self) -> Array:
-        return self._store.get(self._index)[1]
-
-
-def block_grid(store: ScaleStore, spec: Spec) -> Grid:
-    """The blocked grid of a matrix with blocks of inputs. The last block may be short."""
+    `importance` weighs the error of each input channel in the search for a block's scale.
+    """
     view, bits, scheme, axis, block = (
         stored_view(spec),
         spec.bits,
@@ -71,17 +37,20 @@ def block_grid(store: ScaleStore, spec: Spec) -> Grid:
         if not np.isfinite(values).all():
             raise not_finite(view)
         values = values if axis == 0 else values.T
+        first = start // width if axis == 0 else 0
+        weights = None if importance is None else importance[first : first + len(values)]
         if short := -len(values) % block:
             values = np.pad(values, ((0, short), (0, 0)))
+            weights = None if weights is None else np.pad(weights, (0, short))
         found = _best_scales(
-            np.ascontiguousarray(values).reshape(-1, block, values.shape[1]), low, high
+            np.ascontiguousarray(values).reshape(-1, block, values.shape[1]), low, high, weights
         )
         parts.append([each if axis == 0 else each.T for each in found])
     scale, zero_point = (np.concatenate(each) for each in zip(*parts, strict=True))
-    return _StoredGrid(store, (scale, zero_point), low=low, high=high, axis=axis, block=block)
+    return ShelvedGrid(shelf, scale, zero_point, low=low, high=high, axis=axis, block=block)
 
 
-def _best_scales(blocks: Array, low: int, high: int) -> Scales:
+def _best_scales(blocks: Array, low: int, high: int, weights: Array | None) -> Scales:
     """For [blocks, inputs, outputs], the range with the least squared error."""
     least, most = (
         np.minimum(blocks.min(1, keepdims=True), 0),
@@ -89,7 +58,8 @@ def _best_scales(blocks: Array, low: int, high: int) -> Scales:
     )
     whole = (most - least) / high if low == 0 else np.maximum(most / high, least / low)
     whole = np.where(whole < np.finfo(np.float32).tiny, np.float32(1), whole)
-    scales = np.stack([whole * np.float32(share) for share in _SHARES])
+    shares = _SHARES if weights is None else _WEIGHTED_SHARES
+    scales = np.stack([whole * np.float32(share) for share in shares])
     # Both ends are clipped alike, so the middle of the range stays in the middle of the grid.
     middle = np.rint(high / 2 - (most + least) / 2 / scales).clip(low, high)
     zero_points = middle if low == 0 else np.zeros_like(scales)
@@ -99,7 +69,8 @@ def _best_scales(blocks: Array, low: int, high: int) -> Scales:
         np.maximum(nearest, low - zero_point, out=nearest)
         np.minimum(nearest, high - zero_point, out=nearest)
         # For these integers, the least-squares scale, and how much of the block's energy it keeps.
-        dot, power = (np.einsum("bio,bio->bo", each, nearest) for each in (steps, nearest))
+        weighted = nearest if weights is None else nearest * weights.reshape(len(blocks), -1, 1)
+        dot, power = (np.einsum("bio,bio->bo", each, weighted) for each in (steps, nearest))
         fit = np.divide(dot, power, out=np.ones_like(dot), where=power > 0)
         gains.append(dot * fit * np.square(scale / whole)[:, 0])
         scale[:, 0] *= fit

@@ -7,24 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, TypeVar
 
-from onnx import helper
-
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import bias_of
-from afe_onnx.analysis.ops import BOUNDED, PRODUCTS, WEIGHTED
+from afe_onnx.analysis.ops import BOUNDED, LOOKUPS, PRODUCTS, WEIGHTED
 from afe_onnx.errors import DataError
 from afe_onnx.ir.constants import view_of
-from afe_onnx.ir.graph import Graph, Node, Tensor
+from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Plan, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.spec import ScaleSource, Spec
-from afe_onnx.ir.weight import ArrayWeight, Extent, Weight
+from afe_onnx.ir.weight import Extent
 from afe_onnx.quantize.biases import bias_grids
-from afe_onnx.quantize.blocks import ScaleStore, block_grid
+from afe_onnx.quantize.blocks import block_grid
 from afe_onnx.quantize.correction import corrected_bias
 from afe_onnx.quantize.holders import holder_grid, in_scheme
-from afe_onnx.quantize.refinements import Refinements, Steps
+from afe_onnx.quantize.on_disk import Shelf
+from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.quantize.specs import Specs
 from afe_onnx.quantize.weights import finite_extent, weight_grid
 from afe_onnx.targets.target import Target
@@ -54,7 +53,9 @@ class Grids:
             if is_own and spec.source is not ScaleSource.DERIVED:
                 plan.grids[place] = self.of(spec)
         for node in plan.nodes:
-            if node.op in WEIGHTED:
+            if node.op in LOOKUPS:
+                self._share_integers((node, 0), plan)
+            elif node.op in WEIGHTED:
                 self._refine(node, plan)
                 self._fill_bias(node, plan)
 
@@ -65,8 +66,14 @@ class Grids:
             assert tensor.producer, "a holder makes it"
             return self._of_holder(tensor.producer, spec)
         if spec.source is ScaleSource.STORED:
-            store = self._once(ScaleStore) if spec.precision.needs_blocks else None
-            return self._once(block_grid, store, spec) if store else self._once(weight_grid, spec)
+            refinement = self.refinements.weights.get(spec.key)
+            if refinement and refinement.grid:
+                return refinement.grid
+            if spec.precision.needs_blocks:
+                return self._once(block_grid, self._once(Shelf), spec)
+            return self._once(weight_grid, spec)
+        if spec.source is ScaleSource.DYNAMIC:
+            return self._once(_dynamic_grid, spec)
         is_refinable = spec.source is ScaleSource.MEASURED and spec.precision is Precision.INT8
         refined = self.refinements.ranges.get(tensor.name) if is_refinable else None
         extent = refined or reduce(Extent.join, map(self._extent, spec.tensors))
@@ -105,14 +112,17 @@ class Grids:
         found: T = self.graph.fact(_made, make, *arguments)
         return found
 
+    def _share_integers(self, operand: Operand, plan: Plan) -> None:
+        """Give an operand its weight's refined integers, if it reads them on their grid."""
+        if (spec := plan.specs.get(operand)) and (found := self.refinements.weights.get(spec.key)):
+            plan.weights[operand] = self._once(Grid.real, self.of(spec), found.integers)
+
     def _refine(self, product: Node, plan: Plan) -> None:
         """Give a product the weight and the bias that the refiners have found for it."""
         grid, layer = plan.grids.get((product, 1)), Linear.of(self.graph, product)
         if grid is None or layer is None or product.op not in PRODUCTS:
             return
-        key = layer.view.tensor.name, plan.operands[product, 1]
-        if steps := self.refinements.weights.get(key):
-            plan.weights[product, 1] = self._once(_real, grid, steps)
+        self._share_integers((product, 1), plan)
         means, operand = self.refinements.means.get(product.name), bias_of(self.graph, product)
         bias = view_of(self.graph, tensor_at(operand)) if operand else None
         # A bias that is itself rounded as data is, or to a 16-bit float, is left alone.
@@ -120,7 +130,7 @@ class Grids:
             data = plan.grid((product, 0)) if (product, 0) in plan.operands else None
             exact = layer.view.weight
             rounded = plan.weights.get((product, 1)) or self._once(Grid.rounded, grid, exact)
-            scale = float(data.scale) if data else None
+            scale = float(data.scale) if data and not data.is_dynamic else None
             if corrected := self._once(corrected_bias, layer, rounded, bias.weight, means, scale):
                 plan.weights[operand] = corrected
 
@@ -131,8 +141,9 @@ class Grids:
             least, most = self.of_holder(holder).limits
             return Extent(float(least), float(most))
         if self.graph.ranges is None:
+            other = ", or use the target dynamic, which needs none" * self.target.widens_weights
             raise DataError(
-                f"{self.target.name} must measure a float model; give samples with --data"
+                f"{self.target.name} must measure a float model; give samples with --data{other}"
             )
         return self.graph.ranges[tensor.name]
 
@@ -158,10 +169,6 @@ def _made(graph: Graph, make: Callable[..., Any], *arguments: object) -> Any:
     return make(*arguments)
 
 
-def _real(grid: Grid, steps: Steps) -> Weight:
-    return grid.real(ArrayWeight(helper.np_dtype_to_tensor_dtype(grid.dtype), steps.values))
-
-
 def _data_grid(spec: Spec, extent: Extent) -> Grid:
     """One scale for a whole tensor."""
     if spec.scheme == "asymmetric":
@@ -169,3 +176,7 @@ def _data_grid(spec: Spec, extent: Extent) -> Grid:
     # The peak maps to 127, and QuantizeLinear saturates at -128.
     even = Grid.symmetric(extent.peak, spec.precision.steps // 2)
     return replace(even, low=even.low - 1)
+
+
+def _dynamic_grid(spec: Spec) -> Grid:
+    return replace(Grid.spanning(0, 0, spec.precision.steps), is_dynamic=True)

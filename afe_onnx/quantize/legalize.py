@@ -22,10 +22,12 @@ from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.types import FLOAT32
 from afe_onnx.quantize.biases import bias_grids
 from afe_onnx.targets.target import Target
 
 _SEEN_THROUGH = MOVES | {"Add", "Clip", "MaxPool", "Relu"}
+_LEAST_HIDDEN = 64  # below this size, the integer LSTM is no faster
 _TYPED_PAIRS = 21  # the opset from which a pair that onnxruntime adds names its type
 
 
@@ -35,11 +37,13 @@ def legalize(plan: Plan, target: Target) -> None:
     if math.isfinite(slack := options.clip_slack or 0):
         _round_before_clips(plan, slack)
     if target.widens_weights and not plan.graph.holders:
-        plan.widened = list(_without_kernel(plan))
+        plan.integer_lstms = list(_integer_lstms(plan, target))
+        fused = set(plan.integer_lstms)
+        plan.widened = [operand for operand in _without_kernel(plan) if operand[0] not in fused]
     if not target.format.writes_pairs or not plan.grids:
         return
+    plan.barriers = list(_ahead_of_clips(plan)) if options.barriers else []
     if not target.rounds_activations:
-        plan.barriers = list(_ahead_of_clips(plan)) if options.barriers else []
         return
     if options.barriers:
         _leave_room_for_biases(plan)
@@ -47,7 +51,7 @@ def legalize(plan: Plan, target: Target) -> None:
         plan.grids.update(_unsigned_twins(plan, target))
     if options.barriers:
         is_typed = max(plan.graph.opset, target.format.opset(plan)) >= _TYPED_PAIRS
-        plan.barriers = [*_separated_results(plan, is_typed), *_separated_inputs(plan, target)]
+        plan.barriers += [*_separated_results(plan, is_typed), *_separated_inputs(plan, target)]
         plan.own_pairs = list(_unshared_pairs(plan))
         plan.grids = _moved_results(plan, target, is_typed) | plan.grids
 
@@ -92,10 +96,28 @@ def _without_kernel(plan: Plan) -> Iterator[Operand]:
             yield operand
 
 
+def _integer_lstms(plan: Plan, target: Target) -> Iterator[Node]:
+    """The LSTMs that become onnxruntime's DynamicQuantizeLSTM."""
+    for node in plan.graph.nodes_of("LSTM"):
+        grids, precision = [plan.grids.get((node, index)) for index in (1, 2)], plan.runs_at(node)
+        is_stored = all(grid and grid.block and _is_int8(grid) for grid in grids)
+        is_usual = node.inputs[0].type == FLOAT32 and not node.attribute("layout", 0)
+        is_large = node.attribute("hidden_size", 0) >= _LEAST_HIDDEN
+        if (
+            precision
+            and is_stored
+            and is_usual
+            and is_large
+            and target.kernel(node.op, precision).dynamic
+        ):
+            yield node
+
+
 def _ahead_of_clips(plan: Plan) -> Iterator[Tensor]:
     """onnxruntime makes no MatMulNBits of a product that only a Relu or a Clip reads."""
     for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
-        if (node, 1) in plan.grids and [r.op for r in node.output.readers] in (["Relu"], ["Clip"]):
+        is_packed = (node, 1) in plan.grids and (node, 0) not in plan.operands
+        if is_packed and [r.op for r in node.output.readers] in (["Relu"], ["Clip"]):
             yield node.output
 
 
@@ -109,7 +131,15 @@ def _leave_room_for_biases(plan: Plan) -> None:
             if operand and operand not in plan.grids
             else None
         )
-        if data and weights and operand and view and data.axis is None and node.inputs[1].is_static:
+        if (
+            data
+            and weights
+            and operand
+            and view
+            and data.axis is None
+            and not data.is_dynamic
+            and node.inputs[1].is_static
+        ):
             bias = plan.weights.get(operand, view.weight)
             if bias.extent.finite and not bias.size % weights.scale.size:
                 plan.grids[node, 1], _ = bias_grids(data, weights, bias)
@@ -154,7 +184,8 @@ def _is_misfused(product: Node, plan: Plan, is_typed: bool) -> bool:
     gemm = next_of(product.output, "Add") if product.op in BARE_PRODUCTS else product.output
     if gemm is None:
         return False
-    if product.op in BARE_PRODUCTS and is_typed and _is_int8(plan.grid((product, 0))):
+    data = plan.grid((product, 0))
+    if product.op in BARE_PRODUCTS and data and (data.is_dynamic or (is_typed and _is_int8(data))):
         return True
     # Ahead of a Relu that nothing rounds, a Gemm becomes a float kernel.
     clipped = next_of(gemm, "Relu", "Clip")

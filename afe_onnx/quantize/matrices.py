@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,38 @@ from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.weight import Array
 
 _CHECKED_ROWS, _CHECKED_COLUMNS = 512, 256
+
+
+class RoundingError(NamedTuple):
+    """What rounding a weight does to its product's result."""
+
+    relative: float  # the mean over the rows, so that a few huge ones do not decide
+    typical: float  # the root mean square in the median row
+
+
+class OnGrid(NamedTuple):
+    """A weight as [inputs, outputs], with a row of scales and zero points for each block."""
+
+    weight: Array
+    scale: Array
+    zero_point: Array
+    grid: Grid
+
+    def error(self, rows: Array, steps: Array | None = None) -> RoundingError:
+        """The error of some results with some integers, or else with the nearest."""
+        grid, some = self.grid, slice(None, None, -(-self.weight.shape[1] // _CHECKED_COLUMNS))
+        blocks = np.arange(len(self.weight)) // (grid.block or len(self.weight))
+        weight, scale, zero_point = (
+            each[:, some] if each.shape[1] > 1 else each for each in self[:3]
+        )
+        scale, zero_point = scale[blocks], zero_point[blocks]
+        nearest = np.clip(np.rint(weight / scale) + zero_point, grid.low, grid.high)
+        steps = nearest if steps is None else steps[:, some]
+        rows = rows[:: -(-len(rows) // _CHECKED_ROWS)]
+        results = rows @ np.hstack([weight, weight - (steps.astype("f") - zero_point) * scale])
+        signal, noise = np.square(results, dtype=float).reshape(len(rows), 2, -1).sum(2).T
+        relative = np.mean(noise / np.maximum(signal, 1e-30))
+        return RoundingError(float(relative), math.sqrt(np.median(noise) / weight.shape[1]))
 
 
 class Matrix(NamedTuple):
@@ -56,26 +89,11 @@ class Matrix(NamedTuple):
             self.view.weight.shape
         )
 
-    def laid_out(self, values: Array, grid: Grid) -> Array:
-        """A grid's scales or zero points, with a row for each block of inputs."""
-        values = values.astype(np.float32)
-        if grid.block:
-            return np.ascontiguousarray(values.T if self.is_transposed else values)
-        return values.reshape(1, -1)
+    def on(self, weight: Array, grid: Grid) -> OnGrid:
+        """The values that `read` gave, beside a grid's scales in the same layout."""
 
-    def error(self, rows: Array, weight: Array, grid: Grid, steps: Array | None = None) -> float:
-        """The relative error of some results with these integers, or else with the nearest."""
-        some = slice(None, None, -(-weight.shape[1] // _CHECKED_COLUMNS))
-        blocks = np.arange(len(weight)) // (grid.block or len(weight))
-        scale, zero_point = (
-            (each[:, some] if each.shape[1] > 1 else each)[blocks]
-            for each in (self.laid_out(grid.scale, grid), self.laid_out(grid.zero_point, grid))
-        )
-        weight = weight[:, some]
-        nearest = np.clip(np.rint(weight / scale) + zero_point, grid.low, grid.high)
-        integers = nearest if steps is None else steps[:, some].astype(np.float32)
-        rows = rows[:: -(-len(rows) // _CHECKED_ROWS)]
-        results = rows @ np.hstack([weight, weight - (integers - zero_point) * scale])
-        signal, noise = np.square(results, dtype=float).reshape(len(rows), 2, -1).sum(2).T
-        # Each row counts alike, or a few huge ones would decide.
-        return float(np.mean(noise / np.maximum(signal, 1e-30)))
+        def laid_out(values: Array) -> Array:
+            values = values.T if grid.block and self.is_transposed else values
+            return np.ascontiguousarray(values if grid.block else values.reshape(1, -1), np.float32)
+
+        return OnGrid(weight, laid_out(grid.scale), laid_out(grid.zero_point), grid)

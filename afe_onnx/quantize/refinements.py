@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from afe_onnx.ir.precision import Precision
-from afe_onnx.ir.weight import Array, Extent
+from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.weight import Array, Extent, Weight
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
-    """A weight's integers on its usual grid, as they are stored."""
+class RefinedWeight:
+    """A weight's integers as they are stored, and their grid where it is not the usual one."""
 
-    values: Array
+    integers: Weight
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +31,9 @@ class Refinements:
     """All that the refiners found. `Grids` applies it to each plan."""
 
     ranges: dict[str, Extent] = field(default_factory=dict)  # for 8-bit grids, by tensor
-    weights: dict[tuple[str, Precision], Steps] = field(default_factory=dict)  # by weight
+    weights: dict[Hashable, RefinedWeight] = field(default_factory=dict)  # by Spec.key
     means: dict[str, Means] = field(default_factory=dict)  # by product
-    losses: dict[str, float] = field(default_factory=dict)  # each weight's relative error
+    losses: dict[str, float] = field(default_factory=dict)  # what each weight's rounding costs
 
 
 class Record(NamedTuple):

@@ -86,6 +86,8 @@ class Specs:
             return self.of_weight(operand, view, kernel, precision)
         if view:
             return Spec(precision.bits, scheme, ScaleSource.MEASURED, (view.tensor,))
+        if kernel.dynamic:
+            return Spec(precision.bits, "asymmetric", ScaleSource.DYNAMIC, (tensor,))
         return self.of_tensor(tensor, precision, known, scheme)
 
     def of_weight(self, operand: Operand, view: View, kernel: Kernel, precision: Precision) -> Spec:
@@ -138,5 +140,6 @@ class Specs:
         if not operand or not view or view.perm or not view.weight.extent.finite:
             return None
         is_fused = plan.nodes.get(operand[0]) is choice and operand not in plan.operands
-        is_integer = self.target.kernel_of(node, choice.precision).bias == "int32"
+        kernel = self.target.kernel_of(node, choice.precision)
+        is_integer = kernel.bias == "int32" and not kernel.dynamic
         return operand if is_fused and is_integer else None

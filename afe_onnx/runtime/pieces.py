@@ -44,7 +44,7 @@ def pieces(graph: Graph, taps: Mapping[Tensor, int]) -> Iterator[Piece]:
     cost, count = sum(taps[tensor] for tensor in fed), len(fed)
     for node in cutter.nodes:
         run.append(node)
-        cost += sum(t.weight.nbytes for t in cutter.constants_of([node])[1] if t.weight)
+        cost += _float_bytes(cutter.constants_of([node])[1])
         tapped = [*filter(taps.__contains__, node.outputs), *cutter.exposed.get(node, ())]
         cost, count = cost + sum(map(taps.__getitem__, tapped)), count + len(tapped)
         cutter.advance(node)
@@ -56,8 +56,12 @@ def pieces(graph: Graph, taps: Mapping[Tensor, int]) -> Iterator[Piece]:
 
 
 def weight_bytes(graph: Graph) -> int:
-    """The size of all weights."""
-    return sum(tensor.weight.nbytes for tensor in graph.tensors.values() if tensor.weight)
+    """The size of all weights, once they are floats."""
+    return _float_bytes(graph.tensors.values())
+
+
+def _float_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(max(t.weight.nbytes, 4 * t.weight.size) for t in tensors if t.weight)
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:

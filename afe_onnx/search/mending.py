@@ -9,6 +9,7 @@ from afe_onnx.annotate.lists.resolve import Match
 from afe_onnx.ir.plan import Choice, Rank, Subject, nodes_by_name
 from afe_onnx.job import Job
 from afe_onnx.pipeline import decide
+from afe_onnx.runtime.pieces import weight_bytes
 from afe_onnx.runtime.split import Split
 from afe_onnx.search import workers
 from afe_onnx.search.cache import Journal, ScoreCache
@@ -24,12 +25,15 @@ _FREE_MACS, _FREE_BYTES = 1 << 20, 1 << 15  # so little does not show in any mod
 _FEW_LAYERS = 4  # or a tenth of them
 _AIM = 0.1  # of the error that is just good
 _LEAST_GAIN = 2
+_LARGEST = 200 << 20  # bytes of weights; the ranking holds them several times, and takes minutes
 
 
 def mended(job: Job) -> Job:
     """The job, with a line for each layer that is worth raising. The list's own lines stay."""
     target, holdout = job.target, job.holdout
     if STEP not in target.refiners or not holdout or not job.unlisted_accuracy:
+        return job
+    if job.graph.fact(weight_bytes) > _LARGEST:
         return job
     accuracy = holdout.score(decide(job), target) if job.matches else job.unlisted_accuracy
     metric = accuracy.metric

@@ -9,6 +9,7 @@ import pytest
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.ir.grid import Grid
 from afe_onnx.quantize import refiners
+from afe_onnx.quantize.matrices import OnGrid
 from afe_onnx.quantize.refiners.gptq import Feedback
 from afe_onnx.targets import load_target
 from tests.helpers import mlp, normal, parse, run
@@ -55,7 +56,7 @@ def test_gptq_makes_up_for_rounding_where_inputs_go_together():
     weight, rows, unseen = normal(32, 16), correlated(1), correlated(2)
     grid = Grid.symmetric(np.abs(weight).max(0), 7, 1)
     scale = grid.scale[None]
-    steps = Feedback(rows).round(weight.copy(), scale, np.zeros_like(scale), grid)
+    steps = Feedback(rows).round(OnGrid(weight.copy(), scale, np.zeros_like(scale), grid))
     nearest, refined = (
         np.square(unseen @ (weight - each * scale)).sum()
         for each in (np.rint(weight / scale), steps)
@@ -75,8 +76,9 @@ def test_gptq_reaches_the_output():
 def test_bias_correction_removes_the_mean_error(target):
     model = dense(normal(32, 16))
     samples = [{"x": 10 + normal(256, 32, scale=0.1, seed=seed)} for seed in range(10)]
-    others = [step for step in STEPS if step != "bias_correction"]
-    plain, corrected = (load_target(target, without=steps) for steps in (STEPS, others))
+    own = load_target(target).learning_steps
+    others = [step for step in own if step != "bias_correction"]
+    plain, corrected = (load_target(target, without=steps) for steps in (own, others))
     assert unseen_db(model, corrected, samples) > unseen_db(model, plain, samples) + 6
 
 
@@ -144,7 +146,8 @@ def test_the_probabilities_of_a_long_softmax_get_16_bits(length, precision):
         s = Add(x, mask) p = Softmax(s) y = MatMul(p, v) }}"""
     model = parse(text, mask=np.float32((np.tri(length) - 1) * 1e9))
     feeds = {"x": normal(length, length), "v": normal(length, 4)}
-    assert annotate_model(model, "qdq", data=feeds).plan.precision("y") == precision
+    target = load_target("qdq", without="cpu_steps")
+    assert annotate_model(model, target, data=feeds).plan.precision("y") == precision
 
 
 def test_a_huge_first_token_gives_its_product_16_bits():
@@ -165,3 +168,22 @@ def test_each_row_of_a_table_has_its_own_scale():
     want, got = (run(m, feeds)[0] for m in (model, output))
     assert (np.abs(want - got).max(1) <= np.abs(want).max(1) / 250).all()
     assert "DequantizeLinear" not in {node.op_type for node in output.graph.node}
+
+
+def test_the_cholesky_factor_in_place():
+    rows = normal(900, 600)
+    gram = rows.T @ rows
+    assert np.allclose(
+        refiners.gptq._cholesky_in_place(gram.copy()), np.linalg.cholesky(gram), atol=1e-3
+    )
+
+
+def test_eight_bits_go_where_the_output_gains_most():
+    """The three products lose alike, but the result hardly depends on two of them."""
+    text = """g (float[64,64] x) => (float[64,64] features) { a = MatMul(x, u) b = MatMul(x, v)
+        c = MatMul(x, w) d = Add(a, c) e = Mul(d, faint) features = Add(b, e) }"""
+    stored = {name: normal(64, 64, seed=seed) for seed, name in enumerate("uvw")}
+    target = load_target("weights", settings=["quantization.size_budget=0.4"])
+    samples = [{"x": normal(64, 64, seed=seed)} for seed in range(8)]
+    plan = annotate_model(parse(text, faint=0.1, **stored), target, data=samples).plan
+    assert [plan.precision(name) for name in "abc"] == ["int4", "int8", "int4"]

@@ -58,7 +58,7 @@ def rows(seed, flag):
     return {"x": mixed, "flag": np.array(flag)}
 
 
-@pytest.mark.parametrize(("target", "step", "gain"), [("qdq", "smooth", 6), ("weights", "gptq", 3)])
+@pytest.mark.parametrize(("target", "step", "gain"), [("qdq", "rotate", 6), ("weights", "gptq", 3)])
 def test_branches_that_share_a_weight_are_refined_and_store_it_once(target, step, gain):
     model = parse(BRANCHES, w=normal(96, 96) / GAIN[:, None], gain=GAIN)
     samples = [rows(seed, seed % 3 == 0) for seed in range(12)]

@@ -116,7 +116,7 @@ def test_a_tied_head_whose_input_lies_far_from_zero_is_centered():
     samples = [{"ids": np.arange(32) * 3 + seed * 40} for seed in range(9)]
     centered, plain = (
         annotate_model(model, load_target("weights", without=without), data=samples[:8])
-        for without in ([], ["center"])
+        for without in (["rotate"], ["rotate", "center"])
     )
     assert stored_bytes(centered.to_proto()) < 1.3 * table.size
     with_it, without_it = (compare_models(model, r, samples[8]).sqnr_db for r in (centered, plain))

@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from afe_onnx.errors import blaming_plugin
+from afe_onnx.quantize.refiners.effects import size_budget
 from afe_onnx.quantize.refiners.gptq import gptq_rounding
 from afe_onnx.quantize.refiners.means import bias_correction
 from afe_onnx.quantize.refiners.ranges import mse_ranges
 from afe_onnx.quantize.refiners.study import Study
 from afe_onnx.targets.target import RefinerName, step_name
-
-
-def size_budget(study: Study) -> None:
-    """Keep each weight's measured loss, by which `annotate/budget.py` raises the worst."""
-    study.losses = study.found.losses
-
 
 REFINERS: dict[RefinerName, Callable[[Study], object]] = {
     "mse_ranges": mse_ranges,

@@ -10,16 +10,20 @@ from functools import partial
 
 import numpy as np
 
-from afe_onnx.analysis.linear import weight_readers
+from afe_onnx.analysis.linear import Linear, weight_readers
+from afe_onnx.analysis.ops import LOOKUPS
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.spec import Spec
 from afe_onnx.ir.weight import Array
+from afe_onnx.quantize.blocks import block_grid
 from afe_onnx.quantize.grids import Grids
-from afe_onnx.quantize.matrices import Matrix
-from afe_onnx.quantize.refinements import Steps
+from afe_onnx.quantize.matrices import Matrix, OnGrid
+from afe_onnx.quantize.on_disk import ShelvedWeight
+from afe_onnx.quantize.refinements import RefinedWeight
 from afe_onnx.quantize.refiners.study import InputRows, Study
 
+_PANEL = 256  # columns of the Hessian that are factored at once
 _BLOCK = 96  # channels whose errors are passed on at once
 _VALUES = 1 << 22  # of a weight that are rounded together
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.5
@@ -36,12 +40,13 @@ def gptq_rounding(study: Study) -> None:
         readers.setdefault(study.plan.specs[node, 1], []).append(node)
     for spec, nodes in readers.items():
         matrix = matrices[nodes[0]]
-        # A reader of another kind, such as a lookup, would need a second copy.
-        others = (
-            Matrix.of(graph, n) if i == 1 else None
-            for n, i in weight_readers(graph, matrix.view.tensor)
+        # A product that reads it the other way round would need a second copy.
+        uses = weight_readers(graph, matrix.view.tensor)
+        layers = (Linear.of(graph, *use) for use in uses if use[0].op not in LOOKUPS)
+        is_alike = all(
+            x and x.slot == 1 and (x.stored_axes.inputs == 1) == matrix.is_transposed
+            for x in layers
         )
-        is_alike = all(other and other[1:] == matrix[1:] for other in others)
         if is_alike and matrix.is_plain and matrix.inputs <= _MOST_INPUTS and spec.bits <= 8:
             study.ask_rows(nodes, matrix, _ROWS, partial(_learn, study, nodes[0], matrix))
 
@@ -51,19 +56,23 @@ def _learn(study: Study, node: Node, matrix: Matrix, rows: InputRows) -> None:
     spec = plan.specs[node, 1]
     grid = Grids(plan.graph, study.target).of(spec)
     data = plan.grid((node, 0)) if (node, 0) in plan.operands else None
-    if data and not _weights_matter(data, rows.fitted, weight, grid):
+    if data and not data.is_dynamic and not _weights_matter(data, rows.fitted, weight, grid):
         return
     try:
         feedback = rows.derived[Feedback] = rows.derived.get(Feedback) or Feedback(rows.fitted)
     except np.linalg.LinAlgError:  # then the nearest steps stay
         return
-    scale, zero_point = (matrix.laid_out(each, grid) for each in (grid.scale, grid.zero_point))
-    steps = feedback.round(weight, scale, zero_point, grid)
-    errors = [matrix.error(rows.held_back, weight, grid, each) for each in (steps, None)]
-    if errors[0] < errors[1]:
-        study.found.weights[name, spec.precision] = Steps(matrix.as_stored(steps))
+    own = block_grid(study.shelf, spec, feedback.importance) if grid.block else None
+    steps = feedback.round(laid_out := matrix.on(weight, own or grid))
+    refined, nearest = (
+        laid_out.error(rows.held_back, steps),
+        matrix.on(weight, grid).error(rows.held_back),
+    )
+    if refined.relative < nearest.relative:
+        integers = ShelvedWeight(study.shelf, matrix.as_stored(steps))
+        study.found.weights[spec.key] = RefinedWeight(integers, own)
     if spec.precision is study.target.lowest:
-        study.losses[name] = min(errors)
+        study.errors[name] = min(refined, nearest)
 
 
 def _weights_matter(data: Grid, rows: Array, weight: Array, grid: Grid) -> bool:
@@ -82,15 +91,24 @@ class Feedback:
         rows = rows[:, self.order[::-1]]
         gram = rows.T @ rows
         # With few rows, correlations are mostly noise, so damp more.
-        damping = np.clip(0.1 * rows.shape[1] / len(rows), _LEAST_DAMPING, _MOST_DAMPING)
+        damping = np.clip(
+            0.5 * rows.shape[1] / len(rows),
+            _LEAST_DAMPING,
+            _MOST_DAMPING,
+        )
         diagonal = np.einsum("ii->i", gram)
         diagonal += damping * (diagonal + 0.1 * np.median(diagonal)) + 1e-9 * diagonal.max() + 1e-30
-        lower = np.linalg.cholesky(gram)
-        lower /= np.diagonal(lower).copy()
+        lower = _cholesky_in_place(gram)
+        pivots = np.diagonal(lower).copy()
+        lower /= pivots
+        # What is left of a channel's error, once the later channels have made up for it.
+        self.importance = np.empty_like(pivots)
+        self.importance[self.order[::-1]] = np.square(pivots / pivots.max())
         self.shares = lower[::-1, ::-1]  # [j, k]: how much of channel j's error channel k takes
 
-    def round(self, weight: Array, scale: Array, zero_point: Array, grid: Grid) -> Array:
-        """Integers for [inputs, outputs] weights. Scales have a row for each block of inputs."""
+    def round(self, laid_out: OnGrid) -> Array:
+        """The integers, as [inputs, outputs]."""
+        weight, scale, zero_point, grid = laid_out
         steps = np.empty(weight.shape, grid.dtype)
         for part in column_parts(weight):
             steps[self.order, part] = self._round(
@@ -114,6 +132,18 @@ class Feedback:
                 np.minimum(np.maximum(aim, lows[block], out=aim), highs[block], out=steps[row])
                 weight[row] -= steps[row] * scale[block]
         return np.asarray(steps + zero_point[blocks] if zero_point.any() else steps)
+
+
+def _cholesky_in_place(matrix: Array) -> Array:
+    """The lower factor. numpy's own would take four times the memory, in two float64 copies."""
+    for start in range(0, len(matrix), _PANEL):
+        stop = min(start + _PANEL, len(matrix))
+        panel = matrix[start:, start:stop]
+        panel -= matrix[start:, :start] @ matrix[start:stop, :start].T
+        corner = np.linalg.cholesky(panel[: stop - start].astype(np.float64))
+        panel[stop - start :] = panel[stop - start :] @ np.linalg.inv(corner).T.astype(np.float32)
+        panel[: stop - start], matrix[:start, start:stop] = corner, 0
+    return matrix
 
 
 def _columns(values: Array, part: slice) -> Array:

@@ -11,6 +11,7 @@ from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import tensor_at
+from afe_onnx.ir.spec import ScaleSource
 from afe_onnx.ir.weight import Array
 from afe_onnx.quantize.grids import Grids
 from afe_onnx.quantize.refinements import Means
@@ -32,8 +33,9 @@ def _learn(study: Study, node: Node, rows: InputRows) -> None:
     """The means are taken exactly, and on each grid that the input may get: clipped or not."""
     plan, spec = study.plan, study.plan.specs.get((node, 0))
     if (key := (Means, spec)) not in rows.derived:
+        is_fixed = spec and spec.source is not ScaleSource.DYNAMIC
         clipped = Grids(plan.graph, study.target, study.found)
-        grids = filter(None, (plan.grid((node, 0)), clipped.of(spec))) if spec else ()
+        grids = filter(None, (plan.grid((node, 0)), clipped.of(spec))) if spec and is_fixed else ()
         rounded = {float(grid.scale): _means(rows, grid) for grid in dict.fromkeys(grids)}
         rows.derived[key] = Means(_means(rows, None), rounded)
     study.found.means[node.name] = rows.derived[key]

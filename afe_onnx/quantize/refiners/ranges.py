@@ -33,7 +33,7 @@ def mse_ranges(study: Study) -> None:
         return
     specs = (s for s in study.plan.specs.values() if s.source is ScaleSource.MEASURED)
     for tensor in dict.fromkeys(spec.tensors[0] for spec in specs if spec.bits == 8):
-        extent = (graph.ranges or {}).get(tensor.name)
+        extent = None if tensor in study.estimated else (graph.ranges or {}).get(tensor.name)
         if (
             tensor.is_activation
             and tensor not in graph.main.outputs

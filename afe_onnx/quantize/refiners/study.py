@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from afe_onnx.ir.graph import Node, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.ports import is_enterable
 from afe_onnx.ir.weight import Array, Extent
-from afe_onnx.quantize.matrices import Matrix
+from afe_onnx.quantize.matrices import Matrix, RoundingError
+from afe_onnx.quantize.on_disk import Shelf
 from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.runtime.probes import Probe, Rows, observe
 from afe_onnx.runtime.split import Runs
@@ -42,7 +43,10 @@ class Study:
     target: Target
     runs: Runs
     found: Refinements = field(default_factory=Refinements)
-    losses: dict[str, float] = field(default_factory=dict)  # of each weight that GPTQ has rounded
+    shelf: Shelf = field(default_factory=Shelf)
+    errors: dict[str, RoundingError] = field(default_factory=dict)  # of the weights that GPTQ saw
+    estimated: Collection[Tensor] = ()  # whose ranges this very run has yet to measure
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
     _learners: dict[Probe, Callable[[Any], object]] = field(default_factory=dict)
     _rows: dict[_Inputs, list[tuple[int, _Learner]]] = field(default_factory=dict)
 
@@ -80,6 +84,8 @@ class Study:
             self.ask(Rows(*key, max(counts), self.runs), partial(_share_rows, learners))
         for probe in observe(self.plan.graph, self._learners, self.runs, "refining"):
             self._learners[probe](probe)
+        for step in self.afterwards:
+            step()
 
 
 def _share_rows(learners: Iterable[_Learner], probe: Rows) -> None:
