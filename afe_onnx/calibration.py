@@ -5,7 +5,7 @@ None of them looks at the promote list, so what they learn serves every list of 
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,20 +13,24 @@ from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.annotate.rules import typical_rows_wanted
 from afe_onnx.holdout import Holdout
+from afe_onnx.ir.graph import Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.job import Job
 from afe_onnx.quantize.refinements import Record
 from afe_onnx.quantize.refiners import ask_refiners
 from afe_onnx.quantize.refiners.study import Study
 from afe_onnx.runtime.calibrate import Progress, measure
-from afe_onnx.runtime.probes import Probe, RowSizes, observe
-from afe_onnx.runtime.ranges import measure_beside
+from afe_onnx.runtime.probes import Range, RowSizes, observe
+from afe_onnx.runtime.ranges import measure_beside, range_origin
 from afe_onnx.runtime.samples import Samples
 from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.runtime.spool import Spool
 from afe_onnx.targets.target import step_name
-from afe_onnx.transforms import BALANCERS, transform_of
+from afe_onnx.transforms import BALANCERS, SHAPERS, transform_of
 from afe_onnx.transforms.balance import Balance
+from afe_onnx.transforms.rotate import ROTATION_OPSET
+from afe_onnx.transforms.shaping import Shaping
+from afe_onnx.transforms.smooth import smooth
 
 
 def calibrate(
@@ -51,11 +55,30 @@ def calibrate(
         return _transformed(job, None)
     holdout = Holdout(job.graph, runs)
     job = replace(job, runs=runs, holdout=holdout)
-    if target.format.has_grids and not job.graph.holders and target.learning_steps:
+    if _learns(job):
         job = _improved(job, runs, holdout)
     else:
         job = _measured(_checked(job, runs, holdout), runs)
     return job.warning(*samples.warnings)
+
+
+def _learns(job: Job) -> bool:
+    return job.target.format.has_grids and not job.graph.holders and bool(job.target.learning_steps)
+
+
+def _may_shape(job: Job) -> bool:
+    """Whether a rotation or scales for rows may be added: they are for a runtime to compute."""
+    form = job.target.format
+    return (form.writes_pairs or not form.has_grids) and (
+        job.opset or ROTATION_OPSET
+    ) >= ROTATION_OPSET
+
+
+def _shapes_by_structure(job: Job, runs: Runs | None) -> bool:
+    """Rounded weights alone gain nothing from them without samples."""
+    target = job.target
+    is_idle = target.format.has_grids and not target.rounds_activations
+    return _may_shape(job) and not is_idle and not (runs and _learns(job))
 
 
 def _measured(job: Job, runs: Runs | None) -> Job:
@@ -71,6 +94,8 @@ def _measured(job: Job, runs: Runs | None) -> Job:
 def _transformed(job: Job, runs: Runs | None, check: Holdout | None = None) -> Job:
     """Apply the transforms. With `check`, each that changes the float result is undone."""
     for step in job.target.transforms:
+        if step in SHAPERS and not _shapes_by_structure(job, runs):
+            continue
         if transform := transform_of(step, job.target):
             job = _measured(job, runs) if transform.reads_ranges else job
             if (graph := transform.apply(job.graph)) is job.graph:
@@ -94,14 +119,14 @@ def _checked(job: Job, runs: Runs, holdout: Holdout) -> Job:
 def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
     """Apply every step that learns, and keep them if they lower the error on held-back samples."""
     job, is_checked = _checked(job, runs, holdout), bool(runs.split.held_back)
-    balance = _balance(job)
-    plain = _observed(job, runs, balance.probes)
-    graph, changed = balance.finish(plain.graph.ranges, is_checked)
+    balance = _balance(job, runs)
+    plain = _observed(job, runs, balance)
+    graph, changed, estimated = balance.finish(plain.graph.ranges)
     if changed and (change := holdout.change_in(graph)):
-        finders = " and ".join(dict.fromkeys(region.finder for region in changed))
-        plain, graph, changed = _undone(plain, finders, change), plain.graph, []
-    full = _refined(plain.on(graph), runs)
-    steps = dict(Counter(region.finder for region in changed)) | _refiner_counts(full)
+        plain = _undone(plain, " and ".join(changed), change)
+        graph, changed, estimated = plain.graph, Counter(), []
+    full = _refined(plain.on(graph), runs, estimated)
+    steps = dict(changed) | _refiner_counts(full)
     # Each offer is a job, and the steps that it keeps.
     offers = [(full, steps)]
     if "mse_ranges" in steps:  # clipping is the one step whose harm a layer cannot see itself
@@ -119,50 +144,63 @@ def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
     return replace(best, record=Record((*kept.items(),), dropped))
 
 
-def _balance(job: Job) -> Balance:
+def _balance(job: Job, runs: Runs) -> Balance:
     """The regions around products that will be rounded."""
-    graph, target = job.graph, job.target
+    graph, target, options = job.graph, job.target, job.target.quantization
     # Nothing is measured yet, and a plugin's rule may count on ranges wherever there are samples.
     own_rules = tuple(rule for rule in target.rules if isinstance(rule, str))
     operands = Planner(graph, replace(target, rules=own_rules)).precisions().operands
     side = 0 if target.rounds_activations else 1  # the operand that a region must help to round
     # A percentile is the user's word on the ranges of the model's own tensors.
-    is_min_max = target.quantization.percentile is None
-    regions = (
+    names = [name for name in target.transforms if options.percentile is None]
+    rotates, scales_rows = (name in names and _may_shape(job) for name in SHAPERS)
+    regions = [
         replace(region, finder=name)
-        for name in target.transforms
-        if is_min_max and isinstance(name, str) and name in BALANCERS
+        for name in names
+        if isinstance(name, str) and name in BALANCERS
         for region in BALANCERS[name](graph)
-        if any((node, side) in operands for node in region.nodes)
-    )
-    return Balance(graph, regions)
+    ]
+    shaping = None
+    if rotates or scales_rows:  # they need the regions of smoothing, whether that is wanted or not
+        regions += (replace(region, is_smoothed=False, can_shift=False) for region in smooth(graph))
+        weights, inputs = target.usual_kernel(target.lowest).weights, target.rounds_activations
+        block = options.block_size * weights.needs_blocks
+        shaping = Shaping(rotates, scales_rows and inputs, inputs, weights.steps, block)
+    rounded = (r for r in regions if any((node, side) in operands for node in r.nodes))
+    return Balance(graph, rounded, runs, shaping, may_copy=not target.widens_weights)
 
 
-def _observed(job: Job, runs: Runs, probes: Sequence[Probe]) -> Job:
+def _observed(job: Job, runs: Runs, balance: Balance) -> Job:
     """Feed the probes, and return the job with its ranges, if possible from the same run."""
     graph, target = job.graph, job.target
     is_min_max = target.quantization.percentile is None
     if is_min_max and graph.ranges is None and target.rounds_activations:
-        return job.on(replace(graph, ranges=measure_beside(graph, probes, runs)))
-    deque(observe(graph, probes, runs, "calibrating"), maxlen=0)
+        ranges = measure_beside(graph, balance.probes, runs, balance.take)
+        return job.on(replace(graph, ranges=ranges))
+    for probe in observe(graph, balance.probes, runs, "calibrating"):
+        balance.take(probe)
     return _measured(job, runs)
 
 
-def _refined(job: Job, runs: Runs) -> Job:
-    """The job with what the refiners find, and with the size of a typical row in its ranges."""
-    study = Study(_unlisted_plan(job), job.target, runs)
+def _refined(job: Job, runs: Runs, estimated: list[Tensor]) -> Job:
+    """The job with what the refiners find, and with the ranges that their run has measured."""
+    study = Study(_unlisted_plan(job), job.target, runs, estimated=set(estimated))
     ask_refiners(study)
-    ranges = dict(job.graph.ranges or {})
-
-    def note(sizes: RowSizes) -> None:
-        if (name := sizes.tensor.name) in ranges:
-            ranges[name] = ranges[name]._replace(typical=sizes.median)
-
-    for tensor in typical_rows_wanted(study.plan, job.target):
-        study.ask(RowSizes(tensor, runs), note)
+    sizes = [RowSizes(tensor, runs) for tensor in typical_rows_wanted(study.plan, job.target)]
+    extents = {tensor: Range(tensor) for tensor in map(range_origin, estimated)}
+    for probe in (*sizes, *extents.values()):
+        study.ask(probe, lambda probe: None)
     study.run()
-    job = job.on(replace(job.graph, ranges=ranges)) if ranges else job
-    return replace(job, refinements=study.found)
+    if job.graph.ranges is None:
+        return replace(job, refinements=study.found)
+    ranges = dict(job.graph.ranges)
+    for tensor in estimated:
+        del ranges[tensor.name]
+        if extent := extents[range_origin(tensor)].extent:
+            ranges[tensor.name] = extent
+    for each in (each for each in sizes if each.tensor.name in ranges):
+        ranges[each.tensor.name] = ranges[each.tensor.name]._replace(typical=each.median)
+    return replace(job.on(replace(job.graph, ranges=ranges)), refinements=study.found)
 
 
 def _refiner_counts(job: Job) -> dict[str, int]:

@@ -136,6 +136,19 @@ class Linear(NamedTuple):
             rows = np.repeat(rows, self.view.shape[0] // self.groups, axis=0)
         return rows.reshape(*rows.shape, *ones)
 
+    def some_columns(self, count: int) -> Array:
+        """The weights of about so many outputs, as [inputs, outputs, window]. It reads in parts."""
+        weight, axis = self.view.weight, self.stored_axes.outputs
+        width, stride = weight.size // weight.shape[0], -(-weight.shape[axis] // count)
+        parts = []
+        for start, stop in weight.spans(width):
+            part = weight.read(start, stop).reshape(-1, weight.shape[1], width // weight.shape[1])
+            parts.append(
+                (part[:, ::stride] if axis else part[-(start // width) % stride :: stride]).copy()
+            )
+        values = np.concatenate(parts)
+        return values if axis else values.swapaxes(0, 1)
+
     def applied_to(self, rows: Array, weight: Weight | None = None) -> Array:
         """The result for each row, taken as the input at every position. Borders are ignored.
 
@@ -155,3 +168,9 @@ class Linear(NamedTuple):
         if self.stored_axes.inputs == 1:
             return np.concatenate([rows @ block.T for _, block in blocks], axis=1)
         return np.asarray(sum(rows[:, at : at + len(block)] @ block for at, block in blocks))
+
+
+def is_lookup_along(graph: Graph, operand: Operand, axis: int) -> bool:
+    """Whether an operand is a table whose rows lie along this axis of the stored matrix."""
+    table = Linear.of(graph, *operand) if operand[0].op in LOOKUPS else None
+    return table is not None and table.view.rank == 2 and table.stored_axes.inputs == axis

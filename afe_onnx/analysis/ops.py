@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from enum import Enum, Flag, auto
 from typing import NamedTuple
 
+CONTRIB = "com.microsoft"  # onnxruntime's own domain
+
 
 class Trait(Flag):
     """A fact about an operator."""
@@ -72,12 +74,12 @@ class Op(NamedTuple):
 
 def contrib(names: str) -> frozenset[str]:
     """These operators in onnxruntime's own domain."""
-    return frozenset(f"com.microsoft.{name}" for name in names.split())
+    return frozenset(f"{CONTRIB}.{name}" for name in names.split())
 
 
 def _rows(names: str, traits: Trait, slots: Mapping[int, Slot] | None = None) -> dict[str, Op]:
     """Operators that share a row. "ms." stands for onnxruntime's domain."""
-    return dict.fromkeys(names.replace("ms.", "com.microsoft.").split(), Op(traits, slots or {}))
+    return dict.fromkeys(names.replace("ms.", f"{CONTRIB}.").split(), Op(traits, slots or {}))
 
 
 _T = Trait

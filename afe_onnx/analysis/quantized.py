@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from afe_onnx.analysis.ops import MOVES, PRODUCTS
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.graph import Graph, Node, Tensor
 
@@ -19,7 +20,7 @@ def is_quantized(graph: Graph) -> bool:
             return True
     if not any(graph.nodes_of("DequantizeLinear")):
         return False
-    products = list(graph.nodes_of(*PRODUCTS))
+    products = own_products(graph, PRODUCTS)
     integer = sum(all(map(dequantizer, node.inputs[:2])) for node in products)
     return 2 * integer >= len(products)
 

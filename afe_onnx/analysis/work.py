@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from afe_onnx.analysis.ops import ALL_PRODUCTS, CONVOLUTIONS, UPSAMPLING
+from afe_onnx.analysis.ops import CONVOLUTIONS, UPSAMPLING
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.analysis.walks import source
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Tensor
@@ -20,7 +21,7 @@ def relative_macs(graph: Graph) -> dict[Node, float]:
     """
     rates: dict[Tensor, float] = {}  # those that are not one
     macs: dict[Node, float] = {}
-    products = set(graph.nodes_of(*ALL_PRODUCTS))
+    products = set(own_products(graph))
     for node in graph.nodes:
         before = (
             max((rates.get(t, 1) for t in node.inputs if not t.is_static), default=1)

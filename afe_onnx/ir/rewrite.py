@@ -92,6 +92,20 @@ class Rewrite:
             self.edits.homes[output] = after.scope
         return node
 
+    def follow(self, node: Node, op: str, operand: str, suffix: str, name: str = "") -> str:
+        """Put a binary node right behind `node`, and let it take over its result's name.
+
+        Returns the new name of the node's own result, which ends in `suffix`.
+        """
+        result, bare = node.output, self.fresh_name(node.output.name + suffix)
+        self.rename_outputs(node, [bare])
+        self.insert_node(result, op, [bare, operand], [result.name], name=name).output[0] = (
+            result.name
+        )
+        inserted = self.edits.inserted[node]
+        inserted.insert(0, inserted.pop())  # ahead of all that reads it
+        return bare
+
     def replace(self, node: Node, nodes: list[NodeProto]) -> None:
         """Put `nodes`, which must make its outputs, in a node's place. See also `Builder`."""
         self.edits.replaced[node] = nodes

@@ -25,7 +25,7 @@ from afe_onnx.runtime.split import Runs
 from afe_onnx.runtime.spool import Spool
 from afe_onnx.runtime.subgraphs import unpacked_values
 
-_SIZED_ROWS = 1024
+_SIZED_ROWS, _TYPICAL_ROWS, _EXTREME_ROWS = 1024, 128, 64
 
 
 class Probe(ABC):
@@ -239,3 +239,28 @@ def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Spool[Outpu
     deque(observe(graph, probes, runs, "checking", optimizes), maxlen=0)
     computed = [probe for probe in probes if probe.values]  # a constant output has no error
     return Spool({p.tensor.name: p.values[i] for p in computed} for i in range(len(runs)))
+
+
+class Extremes(Rows):
+    """A random choice of a tensor's rows, and from each sample those with the largest values."""
+
+    def __init__(self, tensor: Tensor, size: int, runs: Runs) -> None:
+        super().__init__([tensor], -1, size, _TYPICAL_ROWS, runs)
+        self._extreme = np.zeros((0, size), np.float32)
+
+    def add(self, values: Array, is_held_back: bool) -> None:
+        super().add(values, is_held_back)
+        if values.size and values.ndim and values.shape[-1] == self.size:
+            rows = values.reshape(-1, self.size)
+            places = [
+                np.einsum("rc,rc->r", rows, rows).argmax(),
+                rows.argmax() // self.size,
+                rows.argmin() // self.size,
+            ]
+            rows = np.concatenate([self._extreme, rows[np.unique(places)]])
+            self._extreme = rows[np.argsort(np.abs(rows).max(1))[-_EXTREME_ROWS:]]
+
+    def take(self) -> tuple[Array, Array]:
+        """The random rows, and the extreme ones."""
+        extreme, self._extreme = self._extreme, self._extreme[:0].copy()
+        return np.concatenate(super().take()), extreme

@@ -22,7 +22,9 @@ from afe_onnx.transforms.fuse_gelu import fuse_gelu
 from afe_onnx.transforms.fuse_norms import fuse_norms
 from afe_onnx.transforms.fuse_softmax import fuse_softmax
 from afe_onnx.transforms.regions import Region
+from afe_onnx.transforms.rotate import rotate
 from afe_onnx.transforms.scale_norms import scale_norms
+from afe_onnx.transforms.scale_rows import scale_rows
 from afe_onnx.transforms.scale_streams import scale_streams
 from afe_onnx.transforms.shorten_hard_swish import shorten_hard_swish
 from afe_onnx.transforms.smooth import smooth
@@ -50,6 +52,8 @@ TRANSFORMS: dict[TransformName, Transform] = {
     "scale_streams": Transform(scale_streams, reads_ranges=True),
     "scale_norms": Transform(scale_norms, reads_ranges=True),
     "small_masks": Transform(arithmetic_masks),
+    "rotate": Transform(rotate),
+    "scale_rows": Transform(scale_rows),
 }
 # These name regions, whose channels `balance.py` then measures and rescales together.
 BALANCERS: dict[TransformName, Callable[[Graph], Iterator[Region]]] = {
@@ -57,6 +61,8 @@ BALANCERS: dict[TransformName, Callable[[Graph], Iterator[Region]]] = {
     "smooth": smooth,
     "center": center,
 }
+# With samples these are chosen for each region too, and not applied by structure.
+SHAPERS = ("rotate", "scale_rows")
 
 
 def transform_of(step: TransformName | PluginTransform, target: Target) -> Transform | None:

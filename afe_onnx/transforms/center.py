@@ -7,6 +7,7 @@ it also serves a last product that shares its weight with the embeddings.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from afe_onnx.ir.graph import Graph
 from afe_onnx.transforms.regions import Region
@@ -14,7 +15,6 @@ from afe_onnx.transforms.smooth import smooth
 
 
 def center(graph: Graph) -> Iterator[Region]:
-    """The regions of smoothing that can be shifted, without their factors."""
+    """The regions of smoothing, to be shifted only."""
     for region in smooth(graph):
-        if region.can_shift:
-            yield region.shift_only()
+        yield replace(region, is_smoothed=False)

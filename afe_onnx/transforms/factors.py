@@ -7,7 +7,7 @@ step is taken from all, so a choice loses if a held-back sample outgrows it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,9 @@ from afe_onnx.transforms.regions import Region
 
 _STEPS, _WEIGHT_STEPS = Precision.INT8.steps, Precision.INT8.largest
 _COLUMNS = 256  # of a weight; enough to tell its error
-_FLOORS = (0, 0.5, 0.9)  # the share of the channels that keep their range
-_POWERS = (0.25, 0.5, 0.75, 1)
+# Full equalization would put every channel at the grid's end, where other inputs are clipped.
+_FLOORS = (0.1, 0.5, 0.9)  # the share of the channels that keep their range
+_POWERS = (0.25, 0.5, 0.75)
 _WIDEST = 1e3  # ratio of two factors
 # By how much the error must fall: always, and with no samples held back.
 _GAIN, _GAIN_UNCHECKED = 1.1, 4
@@ -47,11 +48,14 @@ def choose(
     graph: Graph, region: Region, measured: Mapping[Tensor, Channels], is_checked: bool
 ) -> Rescaled | None:
     """The best factors and shifts; None if none is clearly better than leaving the region."""
-    least = _ROWS_CHECKED if is_checked else _rows_to_trust(graph, region)
-    if not all(probe.is_usable and probe.count >= least for probe in measured.values()):
+    if not are_enough(graph, region, measured.values(), is_checked):
         return None
     if not region.can_scale:
-        return _centered(region, measured[next(iter(region.rounded))]) if is_checked else None
+        return (
+            _centered(region, measured[next(iter(region.rounded))])
+            if is_checked and region.can_shift
+            else None
+        )
     readers = {t: [_reader(graph, p) for p in products] for t, products in region.rounded.items()}
     none = Rescaled(region.axis, np.ones(region.size), np.zeros(region.size))
 
@@ -59,8 +63,7 @@ def choose(
         error = sum(_error(measured[t], each, change) for t, each in readers.items())
         if change is none:
             return error
-        shifts = bool(change.shift.any()) * (1 + (region.shifted is None))
-        added = len(region.copies) + max(shifts - 1, 0)
+        added = region.added_nodes(change)
         price = _GAIN_BETWEEN_CONVS if region.trailing else _GAIN_FOR_A_NODE
         return error * (_GAIN if is_checked else _GAIN_UNCHECKED) * price ** min(added, 2)
 
@@ -70,6 +73,12 @@ def choose(
             key=cost,
         )
     return None if best is none else best
+
+
+def are_enough(graph: Graph, region: Region, probes: Iterable[Channels], is_checked: bool) -> bool:
+    """Whether so many sound rows were seen that factors can be made from them."""
+    least = _ROWS_CHECKED if is_checked else _rows_to_trust(graph, region)
+    return all(probe.is_usable and probe.count >= least for probe in probes)
 
 
 def _rows_to_trust(graph: Graph, region: Region) -> int:
@@ -129,14 +138,12 @@ def _own_gains(probe: Channels) -> Array:
 def _reader(graph: Graph, product: Node) -> _Reader:
     layer = Linear.of(graph, product)
     assert layer, "a region holds only products with stored weights"
-    values, groups = layer.view.as_read.array(), layer.groups
-    values = values.reshape(*values.shape[:2], -1)
+    groups, outputs = layer.groups, layer.view.shape[layer.axes.outputs]
     if layer.axes.inputs == 1 and groups > 1:
-        squares = np.square(values).sum(2).reshape(groups, -1, values.shape[1])
-        return _Reader(squares.sum(1).reshape(-1), None, 0)
-    if layer.axes.inputs == 1:
-        values = values.swapaxes(0, 1)
-    some = values[:, :: -(-values.shape[1] // _COLUMNS)]
-    share = values.shape[1] / some.shape[1]
+        values = layer.view.as_read.array()
+        squares = np.square(values).reshape(*values.shape[:2], -1).sum(2)
+        return _Reader(squares.reshape(groups, -1, values.shape[1]).sum(1).reshape(-1), None, 0)
+    some = layer.some_columns(_COLUMNS)
+    share = outputs / some.shape[1]
     gains = np.square(some, dtype=np.float64).sum((1, 2)) * share
-    return _Reader(gains, np.abs(some).max(2) if groups == 1 else None, share * values.shape[2])
+    return _Reader(gains, np.abs(some).max(2) if groups == 1 else None, share * some.shape[2])

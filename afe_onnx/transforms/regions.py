@@ -14,6 +14,7 @@ from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.ports import is_enterable
+from afe_onnx.ir.rescaled import Rescaled
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Weight
 
@@ -40,6 +41,7 @@ class Region:
     copies: dict[Tensor, list[Operand]] = field(default_factory=dict)
     rounded: dict[Tensor, list[Node]] = field(default_factory=dict)  # each with its products
     finder: str = ""  # the transform that found it
+    is_smoothed: bool = True  # False where only a rotation may bring factors
     can_scale: bool = True
     can_shift: bool = False  # the rounded tensor can also be moved by a constant
     shifted: Operand | None = None  # the bias that moves it, if no Add is needed for that
@@ -53,6 +55,14 @@ class Region:
     def shift_only(self) -> Region:
         """The same without its factors, so that no weight changes."""
         return replace(self, constants=[], copies={}, can_scale=False)
+
+    def added_nodes(self, change: Rescaled | None) -> int:
+        """How many nodes a change needs, where no constant can take it."""
+        if change is None:
+            return 0
+        return len(self.copies) * bool((change.factor != 1).any()) + bool(
+            change.shift.any() and not self.shifted
+        )
 
 
 def stored(graph: Graph, operand: Operand) -> Weight | None:

@@ -84,11 +84,12 @@ def rescale_everything(model, samples):
         return Rescaled(region.axis, factor, shift * region.can_shift)
 
     graph = folded(load_graph(model))
-    step = balance.Balance(graph, [*equalize(graph), *smooth(graph)])
-    ranges = measure_beside(graph, step.probes, Runs(samples, Split.of(len(samples))))
+    runs = Runs(samples, Split.of(len(samples)))
+    step = balance.Balance(graph, [*equalize(graph), *smooth(graph)], runs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balance, "choose", arbitrary)
-        return step.finish(ranges, True)
+        ranges = measure_beside(graph, step.probes, runs, step.take)
+    return step.finish(ranges)[:2]
 
 
 def check_equivalent(model, samples):
