@@ -37,8 +37,9 @@ def prepare(
         warnings.append(
             f"the installed onnx knows opsets up to {known}, not {graph.opset}; upgrade it"
         )
-    if graph.holders and not (target.lowest.is_integer and target.rounds_activations):
-        warnings.append(f"{target.name} has no integers, so MCT's holders are dropped")
+    if graph.holders and not (target.lowest.is_integer and target.has_fixed_scales):
+        lacking = "fixed scales" if target.lowest.is_integer else "integers"
+        warnings.append(f"{target.name} has no {lacking}, so MCT's holders are dropped")
         graph = without_holders(graph)
     if options.inline_functions:
         graph = with_functions_inlined(graph)

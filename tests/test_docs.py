@@ -90,8 +90,8 @@ def test_every_rule_has_its_row_which_names_its_targets():
     for rule, cell in rows:
         named = set(re.findall("`(.+?)`", cell))
         if cell.startswith("all"):
-            named ^= set(built_in()) - {"sima", "weights"}
-        elif "qdq" in named:
+            named ^= set(built_in()) - {"sima", "weights", "dynamic"}
+        elif "qdq" in named and not cell.startswith("only"):
             named |= {"encodings", "tensorrt"}
         assert named == {name for name in built_in() if rule in load_target(name).rules}, rule
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from afe_onnx.analysis.estimate import is_anchored
-from afe_onnx.analysis.ops import ALL_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.analysis.work import relative_macs
 from afe_onnx.annotate.float_weights import weight_bytes_of
 from afe_onnx.annotate.overflow import OVERFLOW_RULE
@@ -23,14 +23,15 @@ def advice(plan: Plan, target: Target) -> list[str]:
     asked = (Rank.USER, Rank.HOLDER)
     chosen = {
         node: choice
-        for node in plan.graph.nodes_of(*ALL_PRODUCTS)
+        for node in own_products(plan.graph)
         if (choice := plan.nodes.get(node)) and choice.rank not in asked
     }
     high = {
         node: choice
         for node, choice in chosen.items()
         # A tied weight costs no bytes, so lowering it could only add some.
-        if choice.precision is not target.lowest and choice.origin != "tied_table"
+        if choice.precision is not target.lowest
+        and choice.origin not in ("tied_table", "float_attention")
     }
     found = _mostly_high(plan, target, high) if high else []
     found += (

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from afe_onnx.analysis.linear import WEIGHT_USES, Linear
 from afe_onnx.analysis.operands import bias_of
 from afe_onnx.analysis.ops import BARE_PRODUCTS, LOOKUPS, OPS, PRODUCTS
+from afe_onnx.analysis.rotations import rotations
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.rules import rule_pins
 from afe_onnx.frontend.mct import has_activation_holders
@@ -23,6 +24,8 @@ def constraints(
 ) -> Constraints:
     """What the target's operator classes, rules, size budget and kernels ask of a graph."""
     pins = [*_operator_classes(graph, target), *rule_pins(graph, target)]
+    added = Choice(Precision.FLOAT32, "it is a rotation that afe has added", "schema", Rank.SCHEMA)
+    pins += (Pin(node, added) for node in graph.fact(rotations) if target.format.has_grids)
     pins += budget_pins(graph, target, losses or {})
     limits = {
         node: limit

@@ -47,6 +47,8 @@ def _grid_fault(grid: Grid, spec: Spec, target: Target) -> str | None:
     """How a grid differs from what a kernel reads. One scale for all channels is always taken."""
     if spec.source is ScaleSource.FIXED and not target.quantization.convert_holders:
         return None
+    if grid.is_dynamic != (spec.source is ScaleSource.DYNAMIC):
+        return f"with a scale that is {'not ' * (not grid.is_dynamic)}computed at run time"
     is_signed = grid.low < 0
     is_twin = spec.source is ScaleSource.STORED and not is_signed and grid.bits <= 8
     is_twin = is_twin and bool(target.quantization.completed.unsigned_if_shared)

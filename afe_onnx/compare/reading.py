@@ -27,7 +27,17 @@ from afe_onnx.targets.target import Target
 
 _MAX_SIDECAR_BYTES = 1 << 30
 # Built-in targets that together cover every format, in the order in which they are tried.
-_ONE_OF_EACH_FORM = ("sima", "modalix", "weights", "qdq", "encodings", "fp16", "bf16", "rknn")
+_ONE_OF_EACH_FORM = (
+    "sima",
+    "modalix",
+    "weights",
+    "dynamic",
+    "qdq",
+    "encodings",
+    "fp16",
+    "bf16",
+    "rknn",
+)
 
 
 @dataclass

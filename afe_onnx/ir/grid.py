@@ -27,6 +27,7 @@ class Grid:
     axis: int | None = None
     table: Array | None = None  # where only some of the integers may be used
     block: int = 0  # if set, each run of this many values along `axis` has its own scale
+    is_dynamic: bool = False  # each run computes a scale and a zero point in place of these
 
     @staticmethod
     def symmetric(peak: Array | float, high: int, axis: int | None = None) -> Grid:

@@ -113,6 +113,7 @@ class Plan:
     specs: dict[Place, Spec] = field(default_factory=dict)  # what the grids are built from
     barriers: list[Place] = field(default_factory=list)  # that no optimizer may look through
     widened: list[Operand] = field(default_factory=list)  # weights to turn into floats at load
+    integer_lstms: list[Node] = field(default_factory=list)
     own_pairs: list[Operand] = field(default_factory=list)  # that share their Q/DQ with no other
     limits: dict[Tensor, float] = field(default_factory=dict)  # constants are clamped to these
     layers: dict[str, Tensor] = field(default_factory=dict)  # MCT layers that the list named
@@ -152,7 +153,7 @@ class Plan:
         parts: dict[str, Any] = {name: carried(getattr(self, name)) for name in tables}
         parts |= {
             name: listed(getattr(self, name))
-            for name in ("held", "barriers", "widened", "own_pairs")
+            for name in ("held", "barriers", "widened", "integer_lstms", "own_pairs")
         }
         return Plan(graph, self.target, switches=switches, warnings=self.warnings, **parts)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,7 @@ class ScaleSource(Enum):
     STORED = auto()  # the values of a weight
     FIXED = auto()  # an MCT holder
     SHARED = auto()  # the range of all that a kernel reads and gives
+    DYNAMIC = auto()  # the tensor itself, at run time
     DERIVED = auto()  # for a bias: the scales of its product's operands
 
 
@@ -35,3 +37,8 @@ class Spec(NamedTuple):
     def precision(self) -> Precision:
         """The type in which it is stored."""
         return Precision.integer(self.bits, bool(self.block))
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal Specs, even where they are about two indexes of one model."""
+        return (*self._replace(tensors=()), *(tensor.name for tensor in self.tensors))

@@ -10,6 +10,7 @@ from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.annotate.solvers.integers.quantize import QuantizeSolver
 from afe_onnx.frontend.dequantize import with_weights_dequantized
 from afe_onnx.frontend.fold import folded
+from afe_onnx.frontend.gemms import with_gemms_split
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.frontend.weights import (
     with_carried_weights_hoisted,
@@ -52,6 +53,8 @@ def integer_format(
 def _fault(target: Target) -> str | None:
     for precision in filter(lambda p: p.is_integer, target.precisions):
         kernel = target.usual_kernel(precision)
+        if kernel.dynamic and not target.format.writes_pairs:
+            return "kernels: only Q/DQ nodes can compute a scale at run time; leave `dynamic` out"
         if coarse := next((p for p in (kernel.inputs, kernel.result) if p.needs_blocks), None):
             return f"precisions: {coarse} is for weights alone; extend the target weights"
     if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:
@@ -75,6 +78,8 @@ def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph
     if target.rounds_activations:
         graph = in_float32(with_weights_dequantized(graph))
     graph = with_equal_weights_shared(folded(graph))
+    if target.usual_kernel(target.lowest).dynamic:  # no kernel adds a float bias to a Gemm
+        graph = with_gemms_split(graph)
     # With no float to keep a mask in, the mask must fit a grid.
     return arithmetic_masks(graph) if target.highest.is_integer else graph, []
 

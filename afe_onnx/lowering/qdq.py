@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from onnx import TensorProto
 
-from afe_onnx.analysis.ops import LOOKUPS
+from afe_onnx.analysis.ops import INTEGER_PRODUCTS, LOOKUPS
 from afe_onnx.analysis.quantized import DEQUANTIZED, dequantizer
 from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.constants import View, view_of
@@ -29,11 +29,16 @@ def opset(plan: Plan) -> int:
     needed = 0
     widened = set(plan.widened)  # a Cast and a Mul need next to nothing
     for place, grid in plan.grids.items():
-        if place in widened:
+        if place in widened or (not isinstance(place, Tensor) and place[0] in plan.integer_lstms):
             needed = max(needed, 7)
             continue
         least = grid.precision.opset if grid.storage_bits < 32 else 10
-        needed = max(needed, least, 13 * (grid.axis is not None), 0 if grid.fills_storage else 11)
+        needed = max(
+            needed,
+            least,
+            13 * (grid.axis is not None),
+            0 if grid.fills_storage and not grid.is_dynamic else 11,
+        )
         if tensor_at(place).type != FLOAT32 and tensor_at(place).is_static:
             needed = max(needed, 19)
     return needed
@@ -58,7 +63,9 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
                 if operand not in grids and not writer.halves.reads_directly(operand):
                     rewrite.rewire(operand, writer.value(tensor, operand[0].scope))
     for place, grid in grids.items():
-        if not isinstance(place, Tensor) and (place[0].op not in LOOKUPS or grid.axis is None):
+        if isinstance(place, Tensor) or place[0] in plan.integer_lstms:
+            continue
+        if place[0].op not in LOOKUPS or grid.axis is None:
             writer.round_operand(place, grid, place in widened)
     for operand, weight in plan.weights.items():
         if operand not in grids:  # a corrected bias that stays float
@@ -70,6 +77,8 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
     for operand in (place for place in plan.barriers if not isinstance(place, Tensor)):
         anchor = _anchor(tensor_at(operand), operand[0].scope)
         rewrite.rewire(operand, _barrier(rewrite, anchor, rewrite.reads(operand)))
+    for node in plan.integer_lstms:
+        weights.write_lstm(node)
 
 
 def _barrier(rewrite: Rewrite, after: Tensor, source: str) -> str:
@@ -128,6 +137,8 @@ class _Writer:
 
     def _pair(self, tensor: Tensor, source: str, grid: Grid, scope: Scope) -> str:
         key = source, grid
+        if grid.is_dynamic:
+            return self._dynamic_pair(_anchor(tensor, scope), source)
         if key not in self._names:
             if not grid.fills_storage and grid.axis is None:
                 ends = zip(("least", "most"), grid.limits, strict=True)
@@ -138,6 +149,16 @@ class _Writer:
                 source = self.rewrite.insert(tensor, "Clip", [source, *bounds], clipped)
             self._names[key] = self._apply("QuantizeLinear", tensor, source, grid, grid.axis)
         return self._dequantized(tensor, self._names[key], grid, grid.axis, scope)
+
+    def _dynamic_pair(self, tensor: Tensor, source: str) -> str:
+        if (key := (source, tensor.scope, "dynamic")) not in self._names:
+            names = [f"{tensor.name}_{role}" for role in ("quantized", "scale", "zero_point")]
+            parts = self.rewrite.insert_node(
+                tensor, "DynamicQuantizeLinear", [source], names
+            ).output
+            output = tensor.name + DEQUANTIZED
+            self._names[key] = self.rewrite.insert(tensor, "DequantizeLinear", list(parts), output)
+        return self._names[key]
 
     def _weight(self, view: View, weight: Weight, grid: Grid, scope: Scope) -> str:
         axis = view.perm.index(grid.axis) if view.perm and grid.axis is not None else grid.axis
@@ -182,10 +203,13 @@ class _Writer:
 def read(written: Written, target: Target) -> Reading | None:
     """The plan that a model's Q/DQ nodes spell out. None if it has none."""
     graph = written.graph
-    if not any(graph.nodes_of("DequantizeLinear")) and not any(map(_is_scaled, graph.tensors)):
+    is_integer = any(graph.nodes_of("DequantizeLinear", *INTEGER_PRODUCTS))
+    if not is_integer and not any(map(_is_scaled, graph.tensors)):
         return None
 
-    if not target.rounds_activations and any(graph.nodes_of("QuantizeLinear")):
+    if not target.has_fixed_scales and any(graph.nodes_of("QuantizeLinear")):
+        return None
+    if not target.rounds_activations and any(graph.nodes_of("DynamicQuantizeLinear")):
         return None
 
     def width(place: Place) -> Precision | None:

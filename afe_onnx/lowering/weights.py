@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from afe_onnx.analysis.linear import Linear
-from afe_onnx.analysis.ops import OPS
+from afe_onnx.analysis.ops import CONTRIB, OPS
 from afe_onnx.analysis.quantized import DEQUANTIZED
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.graph import Node, Operand, Scope, Tensor
@@ -21,6 +22,7 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.ir.weight import Array, ArrayWeight, ComputedWeight, Weight, dtype_of, transposed
 
+_LSTM_INPUTS = 8
 Perm = tuple[int, ...] | None
 
 
@@ -82,7 +84,8 @@ class StoredWeights:
             )
 
         scope = node.scope if view.perm else self._home(view, grid)
-        rewrite.rewire((node, 0), self.integers(view, view.weight, grid, scope))
+        weight = self.plan.weights.get((node, 0), view.weight)
+        rewrite.rewire((node, 0), self.integers(view, weight, grid, scope))
         rewrite.retype(rows.name, grid.element)
         name = rewrite.insert(rows, "Cast", [rows.name], f"{rows.name}_steps", to=element)
         if grid.zero_point.any():
@@ -114,6 +117,33 @@ class StoredWeights:
                 name = rewrite.insert(anchor, "Cast", [name], stem + DEQUANTIZED, to=element)
             self._names[key] = name
         rewrite.rewire(operand, self._names[key])
+
+    def write_lstm(self, node: Node) -> None:
+        """onnxruntime's integer LSTM takes its weights with their inputs first."""
+        rewrite, parameters = self.rewrite, []
+        inputs = [rewrite.reads((node, index)) for index in range(_LSTM_INPUTS)]
+        for layer in Linear.all_of(self.plan.graph, node):
+            grid, view = self.plan.grids[layer.operand], layer.view
+            flipped = view._replace(perm=tuple(map(view.stored_axis, (0, 2, 1))))
+            steps = self._stored(view, view.weight, grid, flipped.perm)
+            inputs[layer.slot] = steps
+            for role, values, element in (
+                ("scale", grid.scale, TensorProto.FLOAT),
+                ("zero_point", grid.zero_point, grid.element),
+            ):
+                values = values.transpose(flipped.perm)[:, 0]
+                parameters.append(
+                    self._parameter(flipped, role, grid, ArrayWeight(element, values))
+                )
+        outputs = [tensor.name for tensor in node.outputs]
+        new = helper.make_node(
+            "DynamicQuantizeLSTM", inputs + parameters, outputs, node.name, domain=CONTRIB
+        )
+        new.attribute.extend(each for each in node.proto.attribute if each.name != "layout")
+        rewrite.replace(node, [new])
+        rewrite.import_domain(CONTRIB, 1)
+        for tensor in filter(attrgetter("name"), node.outputs):
+            rewrite.declare(tensor.name, TensorProto.FLOAT, node.scope)
 
     def write_packed(self, layer: Linear, weight: Weight, grid: Grid) -> None:
         """Inputs by outputs, with no other reader: onnxruntime turns no other into MatMulNBits."""

@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Any
 
 from afe_onnx.analysis.composites import Composite, composites
-from afe_onnx.analysis.ops import ALL_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.roles import Role, roles
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.annotate.float_weights import weight_bytes_of
 from afe_onnx.annotate.lists import select
 from afe_onnx.annotate.lists.names import Names
@@ -23,7 +23,7 @@ Row = dict[str, Any]
 def summary(job: Job, plan: Plan) -> Row:
     """The counts that describe a plan. They are keys of `afe inspect --json`."""
     graph, target = plan.graph, job.target
-    products = [n for n in graph.nodes_of(*ALL_PRODUCTS) if n.output.type != "tensor(double)"]
+    products = [n for n in own_products(graph) if n.output.type != "tensor(double)"]
     if target.lowest.is_integer and not target.rounds_activations:  # it rounds weights only
         products = list(filter(_has_weight, products))
     low = [n for n in products if plan.runs_at(n) is target.lowest and not target.only_stores(n)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from afe_onnx.analysis.ops import CONTRIB
 from afe_onnx.frontend.widen import widen
 from afe_onnx.ir.constants import View, view_of
 from afe_onnx.ir.floats import converted, refill
@@ -22,21 +23,23 @@ from afe_onnx.runtime.samples import Feeds
 from afe_onnx.runtime.session import Session
 
 SIMULATION_OPSET = 13  # for a graph with switches: Cast takes BF16 from there on
-_CONTRIB = "com.microsoft"  # its Q/DQ take 16 bits at any opset
 _ON, _OFF = np.array(True), np.array(False)
 _GRID_INPUTS = (TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.UINT16)
 _NO_GRID = [np.zeros((), np.float32)] * 3 + [np.zeros((), np.uint16)]
 
-Kind = Precision | None  # a 16-bit float, or None for any grid
+_DYNAMIC = Precision.INT8
+Kind = Precision | None  # a 16-bit float, _DYNAMIC for a scale of each run, or None for any grid
 
 
 Step = tuple[str, list[str], dict[str, Any]]  # an operator, its other inputs, its attributes
 
 
 def _steps(kind: Kind, grid: list[str]) -> list[Step]:
+    if kind is _DYNAMIC:
+        return [("DynamicQuantizeLinear", [], {}), ("DequantizeLinear", [], {})]
     if kind:
         return [("Cast", [], {"to": kind.element}), ("Cast", [], {"to": TensorProto.FLOAT})]
-    bounds, scaling, contrib = grid[:2], grid[2:], {"domain": _CONTRIB}
+    bounds, scaling, contrib = grid[:2], grid[2:], {"domain": CONTRIB}  # these take 16 bits
     return [
         ("Clip", bounds, {}),
         ("QuantizeLinear", scaling, contrib),
@@ -45,6 +48,8 @@ def _steps(kind: Kind, grid: list[str]) -> list[Step]:
 
 
 def _kind(rounding: Rounding) -> Kind:
+    if isinstance(rounding, Grid) and rounding.is_dynamic:
+        return _DYNAMIC
     return rounding if isinstance(rounding, Precision) else None
 
 
@@ -159,7 +164,7 @@ class Simulation:
             self._switches[place, kind] = names = [self._input(TensorProto.BOOL, [])]
             source = self._value(place)
             if kind is None:
-                rewrite.import_domain(_CONTRIB, 1)
+                rewrite.import_domain(CONTRIB, 1)
                 names += (self._input(element, []) for element in _GRID_INPUTS)
             steps = _steps(kind, names[1:])
             result = rewrite.insert(
@@ -178,11 +183,15 @@ class Simulation:
 
     def _branch(self, source: str, steps: list[Step]) -> GraphProto:
         nodes: list[NodeProto] = []
+        names = [source]
         for op, parameters, attributes in steps:
-            output = self._rewrite.fresh_name("step")
-            nodes.append(helper.make_node(op, [source, *parameters], [output], **attributes))
-            source = output
-        result = helper.make_tensor_value_info(source, TensorProto.FLOAT, None)
+            count = 3 if op == "DynamicQuantizeLinear" else 1  # with its scale and zero point
+            inputs, names = (
+                names + parameters,
+                [self._rewrite.fresh_name("step") for _ in range(count)],
+            )
+            nodes.append(helper.make_node(op, inputs, names, **attributes))
+        result = helper.make_tensor_value_info(names[0], TensorProto.FLOAT, None)
         return helper.make_graph(nodes, "branch", [], [result])
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from afe_onnx.analysis.ops import PRODUCTS, UPSAMPLING
 from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.analysis.quantized import is_quantized
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.analysis.shapes import depth_of_product
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.compare.advice import simulation_graph
@@ -92,7 +93,7 @@ def build_problem(
 
 
 def _all_macs(graph: Graph, feeds: Feeds, providers: Sequence[str]) -> dict[str, int]:
-    products = list(graph.nodes_of(*PRODUCTS))
+    products = own_products(graph, PRODUCTS)
     outermost = (node for node in products if node.scope is graph.main)
     taps = [t for node in outermost for t in (*node.inputs[:2], node.output) if not t.weight]
     tapped = Simulator(graph, taps=taps, providers=providers).run(feeds)[1]

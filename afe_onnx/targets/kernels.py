@@ -76,6 +76,7 @@ class Kernel:
     lacks: tuple[tuple[str, ...], ...] = ()  # sets of attributes that it cannot handle
     per_channel_grouped: bool = True  # `per_channel` holds for a node with several groups too
     adds_residual: bool = False  # an Add that alone reads its result runs inside it
+    dynamic: bool = False  # the scale of its input is computed at run time
 
     def scheme_at(self, node: Node, index: int) -> Scheme:
         """The scheme in which a node reads an activation."""
@@ -124,6 +125,7 @@ class KernelRow:
     lacks: tuple[tuple[str, ...], ...] | None = None
     per_channel_grouped: bool | None = None
     adds_residual: bool | None = None
+    dynamic: bool | None = None
 
 
 def compile_kernel(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from afe_onnx.errors import TargetError, nearest
-from afe_onnx.targets.target import Target, step_name
+from afe_onnx.targets.target import CPU_STEPS, Target, step_name
 from afe_onnx.targets.toml_file import changed
 
 _STEPS = ("rules", "transforms", "refiners")
@@ -55,9 +55,14 @@ def _parsed(text: str) -> Any:
 
 
 def without_steps(target: Target, names: Iterable[str]) -> Target:
-    """The target without the rules, transforms or refiners of these names."""
+    """The target without the rules, transforms or refiners of these names.
+
+    "cpu_steps" stands for those of CPU_STEPS that it has.
+    """
     names = [names] if isinstance(names, str) else list(names)
     known = [step_name(step) for key in _STEPS for step in getattr(target, key)]
+    if "cpu_steps" in names:
+        names = [*(n for n in names if n != "cpu_steps"), *(n for n in CPU_STEPS if n in known)]
     for name in names:
         if name not in known:
             advice = nearest(name, known, 1) or f"; it has {', '.join(known) or 'none'}"

@@ -75,7 +75,9 @@ def _from_file(name: str, folder: Path, depth: int) -> Target:
         if base not in built_in() and not base.lower().endswith(".toml"):
             advice = nearest(base.lower(), built_in(), 1) or "; give its name or a .toml file"
             raise TargetError(f"extends: {base!r} is not a built-in target{advice}")
-        return _from_file(base, path.parent, depth + 1)
+        target = _from_file(base, path.parent, depth + 1)
+        # A file that extends qdq is for some other runtime, so it must ask for these.
+        return without_steps(target, "cpu_steps") if base == "qdq" else target
 
     try:
         return read_target(path, extended)

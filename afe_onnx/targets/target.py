@@ -47,6 +47,7 @@ RuleName = Literal[
     "tied_table",
     "wide_stream",
     "coarse_results",
+    "float_attention",
 ]
 RefinerName = Literal["mse_ranges", "gptq", "bias_correction", "size_budget", "raise_worst"]
 TransformName = Literal[
@@ -66,6 +67,8 @@ TransformName = Literal[
     "scale_streams",
     "scale_norms",
     "small_masks",
+    "rotate",
+    "scale_rows",
 ]
 Duplication = Literal["none", "by-precision", "by-op", "all"]
 
@@ -74,10 +77,14 @@ _LEARNING_STEPS: tuple[str, ...] = (
     "equalize",
     "smooth",
     "center",
+    "rotate",
+    "scale_rows",
     *get_args(RefinerName),
     "long_softmax",
     "huge_activations",
 )
+# They trade float arithmetic for accuracy, which pays on a CPU. See `targets/registry.py`.
+CPU_STEPS = ("float_attention", "tie_weights", "rotate", "scale_rows")
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSwish", "Gelu")
 _AFTER_PRODUCT = ("Add", "BatchNormalization", *_ACTIVATIONS)
 
@@ -278,6 +285,11 @@ class Target:
     def rounds_activations(self) -> bool:
         """Whether its lowest kernels take integer activations, and not only integer weights."""
         return self.usual_kernel(self.lowest).inputs.is_integer
+
+    @property
+    def has_fixed_scales(self) -> bool:
+        """Whether it rounds activations by scales that samples or holders must give."""
+        return self.rounds_activations and not self.usual_kernel(self.lowest).dynamic
 
     @property
     def widens_weights(self) -> bool:

@@ -10,7 +10,7 @@ from afe_onnx.annotate.verify import verify
 from afe_onnx.ir.plan import Choice, Switch
 from afe_onnx.targets import Precision, load_target
 from afe_onnx.targets.kernels import KernelRow
-from tests.helpers import mlp
+from tests.helpers import mlp, normal
 from tests.networks import IMAGES, network
 
 MODEL = network("a = Conv(x, point, bias) s = Sigmoid(a) y = Mul(a, s)")
@@ -152,3 +152,8 @@ def test_the_planner_verifies(monkeypatch):
     monkeypatch.setattr("afe_onnx.annotate.planner.legalize", lambda plan, _: plan.grids.clear())
     with pytest.raises(TargetError, match="has no grid"):
         annotate_model(MODEL, "qdq", data=IMAGES)
+
+
+def test_a_fixed_scale_where_the_kernel_computes_its_own():
+    plan = annotate_model(mlp(), "qdq", data=[{"x": normal(2, 8)}]).plan
+    refuses(plan, load_target("dynamic"), "with a scale that is not computed at run time")

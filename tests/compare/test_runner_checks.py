@@ -35,6 +35,7 @@ def on(runner):
 def test_the_runners_of_the_built_in_targets():
     runners = {name: runner for name in built_in() if (runner := load_target(name).runner)}
     assert runners == {
+        "dynamic": "onnxruntime",
         "fp16-only": "qnn",
         "qdq": "onnxruntime",
         "qnn": "qnn",

@@ -164,7 +164,8 @@ def test_a_tensor_rises_with_all_of_its_readers(lines, expected):
 
 def test_masks_and_softmax_stay_float():
     model = case("mask_lowest_times_zero")
-    kept = {name.split("_")[0] for name in high(model, "qdq", data=sample(model))}
+    target = load_target("qdq", without="float_attention")
+    kept = {name.split("_")[0] for name in high(model, target, data=sample(model))}
     assert kept >= {"Add", "Softmax"} and "MatMul" not in kept
     assert (
         compare_models(

@@ -44,6 +44,7 @@ RULES: dict[RuleName, Rule] = {
     "tied_table": structure.tied_table,
     "wide_stream": results.wide_stream,
     "coarse_results": results.coarse_results,
+    "float_attention": transformers.float_attention,
 }
 
 

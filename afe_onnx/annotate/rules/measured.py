@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from afe_onnx.analysis.ops import DENSE_PRODUCTS, MOVES, PRODUCTS
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.analysis.walks import source
 from afe_onnx.annotate.rules.probing import dense_inputs, needs_typical_rows
 from afe_onnx.ir.graph import Graph, Node, Tensor
@@ -48,7 +49,7 @@ def long_softmax(graph: Graph, target: Target) -> Iterator[Pin]:
 def huge_activations(graph: Graph, target: Target) -> Iterator[Pin]:
     """A few huge values stretch a grid until ordinary rows vanish between its steps."""
     coarse = [pair for pair in _coarse_inputs(graph) if not _reads_probabilities(pair[0])]
-    most = math.ceil(_A_FEW * sum(1 for _ in graph.nodes_of(*PRODUCTS)))
+    most = math.ceil(_A_FEW * len(own_products(graph, PRODUCTS)))
     worst = (node for node, _ in sorted(coarse, key=lambda pair: pair[1])[:most])
     yield from pin(worst, "a few huge values leave its input no fine steps", Precision.W8A16)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from afe_onnx.analysis.flow import Flow
 from afe_onnx.analysis.masks import masks
-from afe_onnx.analysis.ops import MOVES
+from afe_onnx.analysis.ops import MOVES, PRODUCTS
 from afe_onnx.analysis.roles import Role, nodes_by_role
 from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Pin, pin
@@ -51,3 +51,14 @@ def feedforward_activation(graph: Graph, target: Target) -> Iterator[Pin]:
     activations = (node for node in by_role.get(Role.ACTIVATION, ()) if node in inside)
     smooth = (node for node in activations if node.op not in ("Clip", "Relu"))
     yield from pin(smooth, "it is a transformer's activation")
+
+
+def float_attention(graph: Graph, target: Target) -> Iterator[Pin]:
+    """Keep an attention's own two products off integers: on a CPU they would be no faster."""
+    if (target.format.has_grids and not target.format.writes_pairs) or graph.holders:
+        return
+    attention = (
+        graph.fact(nodes_by_role).get(Role.ATTENTION, ()) if any(graph.nodes_of("Softmax")) else ()
+    )
+    own = (n for n in attention if n.op in PRODUCTS and all(t.is_activation for t in n.inputs))
+    yield from pin(own, "on a CPU, an attention's own products gain no time from integers")

@@ -131,7 +131,7 @@ class Layers:
     def lacks_range(self, layer: Layer) -> str | None:
         """Why the samples keep a layer off integers whoever asks, or None if they do not."""
         target = self.groups.target
-        if self.is_held or not target.rounds_activations or target.only_stores(layer.head):
+        if self.is_held or not target.has_fixed_scales or target.only_stores(layer.head):
             return None
         if (owner := layer.head.scope.owner) and not is_enterable(layer.head.scope):
             is_measured = self.graph.ranges is not None

@@ -11,6 +11,7 @@ from afe_onnx.analysis.linear import LARGE_SIZE, Linear
 from afe_onnx.analysis.operands import bias_of, signals
 from afe_onnx.analysis.ops import BARE_PRODUCTS, INTEGER_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
+from afe_onnx.analysis.rotations import own_products
 from afe_onnx.annotate.choices import holder_choices
 from afe_onnx.annotate.constraints import unsupported
 from afe_onnx.annotate.solvers.groups import fused_groups, held_groups
@@ -211,7 +212,7 @@ class QuantizeSolver:
         ]
 
     def _about_unmeasured_products(self) -> list[str]:
-        products = self.graph.nodes_of(*self.target.operators.low)
+        products = own_products(self.graph, self.target.operators.low)
         faults = (
             self.all.lacks_range(self.all.by_node[n]) for n in products if n in self.all.by_node
         )

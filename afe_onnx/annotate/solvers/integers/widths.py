@@ -89,7 +89,7 @@ class _Widths:
 
     def _can_take(self, tensor: Tensor, precision: Precision) -> bool:
         if precision.is_integer:
-            return self.target.rounds_activations and self.layers.has_range(tensor)
+            return self.target.has_fixed_scales and self.layers.has_range(tensor)
         return True
 
     def _round_for_readers(self, tensor: Tensor) -> bool:

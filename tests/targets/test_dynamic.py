@@ -1,0 +1,98 @@
+"""The target dynamic, and the steps that qdq takes only for a CPU."""
+
+import numpy as np
+import pytest
+
+from afe_onnx import annotate_model, compare_models, search_list
+from afe_onnx.conformance.departures import departures
+from afe_onnx.targets import load_target
+from tests.helpers import ORT_VERSION, ROOT, nodes, normal, parse, run
+from tests.quantize.test_any_weight import LAYERS, layer, optimized_ops, sqnr
+
+pytestmark = pytest.mark.skipif(ORT_VERSION < (1, 25), reason="it fuses fewer forms")
+BLOCK = parse(
+    """g (float[B,T,64] x) => (float[B,T,64] features) {
+    q = MatMul(x, wq) k = MatMul(x, wk) t = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, t)
+    p = Softmax(s) a = MatMul(p, x) h = Add(a, x) m = MatMul(h, up) b = Add(m, bias) r = Relu(b)
+    features = MatMul(r, down) }""",
+    wq=normal(64, 72, scale=0.01),
+    wk=normal(64, 72, scale=0.01, seed=1),
+    up=normal(64, 256, scale=0.1),
+    bias=normal(256),
+    down=normal(256, 64, scale=0.1),
+)
+
+
+def tokens(seed, first=40):
+    """Outliers that move from channel to channel, and one token that is far larger."""
+    x = normal(2, 24, 64, scale=1, seed=seed)
+    x[:, np.arange(24), np.random.default_rng(seed).integers(0, 64, 24)] *= 12
+    x[:, 0] *= first
+    return {"x": x}
+
+
+SAMPLES = [tokens(seed) for seed in range(8)]
+
+
+def ordinary_db(result, first=40):
+    """Of the tokens that are not large."""
+    feeds = tokens(99, first)
+    want, got = (run(model, feeds)[0][:, 1:] for model in (BLOCK, result.to_proto()))
+    return float(np.median(10 * np.log10(np.square(want).sum(2) / np.square(want - got).sum(2))))
+
+
+@pytest.mark.parametrize("data", [None, SAMPLES], ids=["no samples", "samples"])
+def test_products_become_integer_kernels_and_gain_by_the_steps(data):
+    result = annotate_model(BLOCK, "dynamic", data=data)
+    found = compare_models(BLOCK, result, SAMPLES, on="onnxruntime")
+    assert (found.on.mismatches, departures(result)) == ([], [])
+    assert [result.plan.precision(name) for name in "qsm"] == ["int8", "float32", "int8"]
+    plain = annotate_model(BLOCK, load_target("dynamic", plain=True))
+    first = 40 if data else 1  # only samples can show where a token is that large
+    assert ordinary_db(result, first) > ordinary_db(plain, first) + 3
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 64), (0, 3, 64)])
+def test_zeros_and_empty_batches(shape):
+    feeds = {"x": np.zeros(shape, np.float32)}
+    got, want = run(annotate_model(BLOCK, "dynamic").to_proto(), feeds)[0], run(BLOCK, feeds)[0]
+    assert got.shape == want.shape and np.allclose(got, want, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("lstm", "DynamicQuantizeLSTM"), ("carried", "DynamicQuantizeMatMul"), ("conv", "Conv")],
+)
+def test_each_layer_gets_its_fastest_kernel(name, kernel, tmp_path):
+    model = layer(*LAYERS[name])
+    output = annotate_model(model, "dynamic").to_proto()
+    ops = optimized_ops(output, tmp_path)
+    assert kernel in ops and "DequantizeLinear" not in ops
+    assert sqnr(model, output, {"x": normal(8, 96, scale=1)}) > 30
+
+
+def test_lists_and_the_search_work():
+    found = search_list(BLOCK, "dynamic", SAMPLES, 50)
+    result = annotate_model(BLOCK, "dynamic", found.lines, SAMPLES)
+    assert found.lines and compare_models(BLOCK, result, SAMPLES).worst_sqnr_db >= 50
+
+
+def test_qdq_gives_a_large_token_a_scale_of_its_own():
+    result, fixed = (
+        annotate_model(BLOCK, load_target("qdq", without=names), data=SAMPLES)
+        for names in (["raise_worst"], ["raise_worst", "rotate", "scale_rows", "huge_activations"])
+    )
+    assert (
+        "scale_rows" in dict(result._job.record.applied) and result.plan.precision("s") == "float32"
+    )
+    assert ordinary_db(result) > ordinary_db(fixed) + 10
+
+
+def test_a_file_that_extends_qdq_keeps_fixed_scales_and_integer_attention():
+    file = load_target(ROOT / "tests/data/formats/target-1-extends-qdq.toml")
+    output = annotate_model(BLOCK, file, data=SAMPLES).to_proto()
+    makers = {name: node.op_type for node in nodes(output) for name in node.output}
+    read = [makers.get(name) for node in nodes(output, "MatMul") for name in node.input]
+    assert read == ["DequantizeLinear"] * 12 and not nodes(output, "ReduceMax")
+    same = annotate_model(BLOCK, load_target("qdq", without="cpu_steps"), data=SAMPLES)
+    assert same.to_proto() == output
