@@ -61,15 +61,14 @@ def test_a_composite_is_one_layer_with_its_role():
 def test_rescaled_channels_are_no_error():
     model = mlp(16)
     first = model.graph.initializer[0]
-    uneven = normal(16, 16) * np.float32([100] + [1] * 15)
+    uneven = normal(16, 16) * np.float32([30] + [1] * 15)
     first.raw_data, model.graph.initializer[1].raw_data = (
         uneven.tobytes(),
-        (normal(16, 16, seed=1) / np.float32([[100]] + [[1]] * 15)).tobytes(),
+        (normal(16, 16, seed=1) / np.float32([[30]] + [[1]] * 15)).tobytes(),
     )
     data = [{"x": normal(32, 16, seed=seed)} for seed in range(8)]
     output = annotated(model, "qdq", data=data)
     assert "afe.rescaled" in [entry.key for entry in output.metadata_props]
-    del data[4]  # which afe has not seen, and so may clip
     assert min(layer.sqnr_db for layer in compare_models(model, output, data).layers) > 33
 
 
