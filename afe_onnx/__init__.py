@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from afe_onnx.conformance.kit import check_target
     from afe_onnx.conversion import annotate_model
     from afe_onnx.pipeline import normalize_model
+    from afe_onnx.recording import record
     from afe_onnx.result import Result
     from afe_onnx.runtime.runners import Runner
     from afe_onnx.runtime.samples.images import Images
@@ -40,6 +41,7 @@ __all__ = [
     "check_target",
     "compare_models",
     "normalize_model",
+    "record",
     "search_list",
 ]
 
@@ -54,6 +56,7 @@ _HOMES = {
     "check_target": "conformance.kit",
     "compare_models": "compare.comparison",
     "normalize_model": "pipeline",
+    "record": "recording",
     "search_list": "search.search",
 }
 

@@ -10,7 +10,7 @@ import os
 
 import click
 
-from afe_onnx.cli import annotate, autocast, compare, inspect, normalize, search, targets
+from afe_onnx.cli import annotate, autocast, compare, inspect, normalize, record, search, targets
 from afe_onnx.cli.process import clean_up_when_terminated, repair_streams
 from afe_onnx.cli.terminal import complain
 from afe_onnx.errors import AfeError
@@ -47,7 +47,7 @@ def afe() -> None:
     """
 
 
-for module in (annotate, inspect, compare, search, normalize, targets, autocast):
+for module in (record, annotate, inspect, compare, search, normalize, targets, autocast):
     afe.add_command(module.command)
 
 
