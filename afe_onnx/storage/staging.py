@@ -6,6 +6,7 @@ import contextlib
 import glob
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from afe_onnx.storage.wire import Piece
 if sys.platform != "win32":
     import fcntl
 
+LOCK = "afe-files"  # in a folder that afe writes
+
 
 def destination(path: Path) -> Path:
     """The file that a write to this path replaces. A symlink is followed, so that it stays."""
@@ -26,7 +29,7 @@ def destination(path: Path) -> Path:
 
 def check_output(path: Path, inputs: Collection[Path]) -> None:
     """Refuse a path that cannot become an output, or that is an input."""
-    with _explained(path):
+    with explained(path):
         if str(path) == "-":
             raise OutputError("afe writes no file to stdout; give a file's name in place of -")
         if path.is_dir():
@@ -44,7 +47,8 @@ def check_output(path: Path, inputs: Collection[Path]) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
+    """Turn a failure to write into one line."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -67,9 +71,21 @@ def clear_leftovers(path: Path, ending: str) -> None:
     """Remove the hidden files that killed runs left. Those of a live run are locked, and stay."""
     for leftover in path.parent.glob(f"{glob.escape(_hidden_prefix(path))}{'?' * 8}{ending}"):
         with contextlib.suppress(OSError):
+            if leftover.is_dir():
+                with locked_folder(leftover):
+                    shutil.rmtree(leftover)
+                continue
             with leftover.open("rb") as file:
                 _lock(file)
             leftover.unlink()
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Hold a folder, so that no other run takes it for a leftover."""
+    with (folder / LOCK).open("ab") as file:
+        _lock(file)
+        yield
 
 
 def _lock(file: BinaryIO) -> None:
@@ -95,7 +111,7 @@ class Staging:
     def write(self, path: Path, pieces: Iterable[Piece]) -> Path:
         """Write the content of `path` to a hidden file of the same mode, and return that file."""
         hidden = hidden_name(path, ".tmp")
-        with _explained(path):
+        with explained(path):
             clear_leftovers(path, ".tmp")
             self._files[hidden] = file = hidden.open("xb")
             with contextlib.suppress(OSError):  # some file systems have no locks
@@ -108,7 +124,7 @@ class Staging:
 
     def publish(self, hidden: Path, path: Path) -> None:
         """Rename a hidden file to `path`, replacing any file there."""
-        with _explained(path), self._files[hidden] as file:
+        with explained(path), self._files[hidden] as file:
             if sys.platform == "win32":  # which cannot rename an open file
                 file.close()
             os.replace(hidden, path)
