@@ -14,8 +14,8 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from afe_onnx.errors import PromoteListError
 from afe_onnx.storage.text import read_text
@@ -31,6 +31,7 @@ _PRECISION += r"|[wa]\d{1,2}[aw]\d{1,2}"
 _IS_PRECISION = re.compile(_PRECISION, re.IGNORECASE).fullmatch
 _TRAILING_PRECISION = re.compile(rf"[\s,;:=|][\"']?({_PRECISION})[\"']?$", re.IGNORECASE)
 _HAS_REGEX = re.compile(r"(?:[^,;\t]*(?:&|after:|before:) *)?re:").match  # it may hold commas
+_FILE_PREFIX = re.compile(r"[\s\ufeff]*([^#:\s][^#:]{0,400}?\.onnx):\s+", re.IGNORECASE)
 _COMMENT = re.compile(r"(?:^|\s)#")
 _LITERAL = re.compile(r"(?:\s*(?:#|//).*\n)*\s*(?:\w+\s*=\s*)?(?=[\[({]\s*(?:[\"'\[({\])}#]))")
 _NAME_HEADING = re.compile(r"(layer|node|tensor|module)s?([ _]?names?)?|names?|pattern", re.I)
@@ -47,6 +48,15 @@ class Request(NamedTuple):
     selector: str
     precision: str | None = None  # as it was written
     fault: str | None = None
+    file: str | None = None  # the model that it is for, in a folder of several
+
+    def is_for(self, model: PurePath) -> bool:
+        """Whether it applies to the model at this path. Its file may be a pattern."""
+        return self.file is None or model.match(self.file.removeprefix("./"))
+
+
+class Requests(list[Any]):
+    """Requests that have been read already, as those for one model of a folder."""
 
 
 def quoted(name: str) -> str:
@@ -57,6 +67,8 @@ def quoted(name: str) -> str:
 
 def read_requests(promote: Promote, is_name: Callable[[str], bool]) -> list[Request]:
     """The requests in a file or in some lines. `is_name` tells the model's own names."""
+    if isinstance(promote, Requests):
+        return promote
     if isinstance(promote, str | os.PathLike):
         label, text = os.fspath(promote), read_text(Path(promote), MAX_BYTES, PromoteListError)
         lines = text.split("\n")
@@ -110,7 +122,10 @@ class _Parser:
                 yield Request(origin, name, fault="is neither a name nor a name and a precision")
 
     def line(self, line: str, origin: str) -> list[Request]:
-        requests = self._requests(line, origin)
+        prefix = None if self.is_name(line.strip()) else _FILE_PREFIX.match(line)
+        requests = self._requests(line[prefix.end() :] if prefix else line, origin)
+        if prefix:
+            requests = [request._replace(file=prefix[1].replace("\\", "/")) for request in requests]
         self.has_requests |= bool(requests)
         return requests
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from afe_onnx.annotate.lists.names import Names
-from afe_onnx.annotate.lists.parse import MAX_LINE, Promote, Request, read_requests
+from afe_onnx.annotate.lists.parse import MAX_LINE, Promote, Request, Requests, read_requests
 from afe_onnx.annotate.lists.selectors import is_spelled_out, select
 from afe_onnx.errors import PromoteListError, nearest
 from afe_onnx.ir.graph import Graph, Node
@@ -64,6 +66,8 @@ def match_list(promote: Promote | None, graph: Graph, target: Target) -> list[Ma
     matches: list[Match] = []
     faults: list[str] = []
     for request in read_requests(promote, partial(is_spelled_out, graph)):
+        if graph.model.files and not any(request.is_for(f.absolute()) for f in graph.model.files):
+            continue
         try:
             subjects = _subjects(request, names, suggest=len(faults) < _SUGGESTED_ERRORS)
             precision = _precision(request.precision, target)
@@ -75,6 +79,25 @@ def match_list(promote: Promote | None, graph: Graph, target: Target) -> list[Ma
     if faults:
         raise PromoteListError("\n".join(faults))
     return matches
+
+
+def requests_by_model(promote: Promote, graphs: Mapping[Path, Graph]) -> dict[Path, Requests]:
+    """For each model of a folder, the requests that name something in it."""
+    found, faults = {path: Requests() for path in graphs}, dict[str, str]()
+    for path, graph in graphs.items():
+        for request in read_requests(promote, partial(is_spelled_out, graph)):
+            fault = f"is for {request.file}, which the folder lacks"
+            try:
+                if request.is_for(path):
+                    _subjects(request, graph.fact(Names), suggest=False)
+                    found[path].append(request._replace(file=None))
+                faults.setdefault(request.origin, f"{request.selector[:200]!r} {fault}")
+            except PromoteListError as error:
+                faults[request.origin] = f"{request.selector[:200]!r} {error}"
+    used = {request.origin for request in chain(*found.values())}
+    if lines := [f"{origin}: {fault}" for origin, fault in faults.items() if origin not in used]:
+        raise PromoteListError("\n".join(lines))
+    return found
 
 
 def _subjects(request: Request, names: Names, suggest: bool) -> list[Subject]:
