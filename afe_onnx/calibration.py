@@ -46,9 +46,10 @@ def calibrate(
     is_used = target.format.uses_samples(job.graph, target)
     # A generator can be read only once.
     feeds = samples if samples.count else Spool(samples)
-    count = len(feeds) if isinstance(feeds, Spool) else samples.count
     # Without grids, the samples only guard against overflow, and each of them should.
-    runs = Runs(feeds, Split.of(count, is_used and target.format.has_grids), providers, progress)
+    runs = Runs(
+        feeds, Split.of_samples(feeds, is_used and target.format.has_grids), providers, progress
+    )
     if not is_used:
         if not target.normalize.fixed_shapes:  # which the samples may have given
             job = job.warning(f"{target.name} needs no samples for this model, and reads none")

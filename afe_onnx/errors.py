@@ -25,6 +25,10 @@ class DataError(AfeError):
     """Samples are missing, or do not fit the model."""
 
 
+class NoSamplesError(DataError):
+    """There are no samples for this model, though there may be for another."""
+
+
 class OutputError(AfeError):
     """An output cannot be written."""
 

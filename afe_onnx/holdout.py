@@ -42,7 +42,7 @@ class Holdout:
 
     def change_in(self, graph: Graph) -> str | None:
         """By how much a transformed float model differs, in words; None if it is the same."""
-        runs = self.runs.only(range(min(len(self.runs), _CHECKED_SAMPLES)))
+        runs = self.runs.only(self.runs.split.fitted[:_CHECKED_SAMPLES])
         expected = self._expected
         try:
             accuracy = self._accuracy(expected, outputs_of(graph, runs), POOLED_SQNR)

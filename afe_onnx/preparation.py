@@ -53,7 +53,7 @@ def prepare(
     graph, notes = target.format.prepare(_at_opset(graph, target, opset), target, opset is None)
     if options.initializers:
         graph = without_constant_nodes(graph)
-    samples = None if data is None else Samples(data, graph)
+    samples = None if data is None else Samples(data, graph, source)
     files = tuple(samples.files) if samples else ()
     job = Job(
         source,
@@ -70,7 +70,7 @@ def _completed(shapes: Shapes, graph: Graph, data: Data) -> Shapes:
     """The given shapes, and those of the samples for the inputs that are still open."""
     partly = with_shapes(graph, shapes) if shapes else graph
     missing = open_inputs(partly)
-    found = Samples(data, partly).shapes() if missing else {}
+    found = Samples(data, partly, graph).shapes() if missing else {}
     return {**shapes, **{name: shape for name, shape in found.items() if name in missing}}
 
 

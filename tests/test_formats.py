@@ -7,6 +7,7 @@ import pytest
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.annotate.lists import match_list
 from afe_onnx.frontend import load_graph
+from afe_onnx.runtime.samples import Samples
 from afe_onnx.targets import load_target
 from tests.helpers import MCT, ROOT, marks
 
@@ -89,3 +90,10 @@ def test_an_output_is_read_back(name, first, last, decibels, monkeypatch):
     layers = compare_models("float.onnx", f"{name}.onnx", "x.npz").layers
     assert [layer.precision for layer in layers] == [first, first, last]
     assert [layer.sqnr_db for layer in layers] == pytest.approx(decibels, abs=0.2)
+
+
+def test_a_recording_of_format_1():
+    folder = FORMATS / "recording-1"
+    samples = Samples(folder / "runs", load_graph(folder / "model.onnx"))
+    assert [(f["x"][0, 0], f["state"][0, 0]) for f in samples] == [(2, 0), (2, 2), (5, 3)]
+    assert samples.lengths == [3]

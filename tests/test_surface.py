@@ -15,7 +15,7 @@ from tests.helpers import ROOT, mlp, normal, parse
 
 LIBRARY = """AfeError Comparison DataError Images ModelError OutputError PromoteListError Result
     Runner SearchResult TargetError __version__ annotate_model check_target compare_models
-    normalize_model search_list"""
+    normalize_model record search_list"""
 FOR_TARGETS = "Graph Grid Node Pin Plan Precision Rewrite Target Tensor load_target pin"
 ARGUMENTS = {
     afe_onnx.annotate_model: """model target promote data keep_io_types * opset providers constants
@@ -24,6 +24,7 @@ ARGUMENTS = {
     afe_onnx.compare_models: "original annotated data * target providers progress metric goal on",
     afe_onnx.search_list: """model target data goal * promote metric executor max_seconds journal
         providers progress shapes""",
+    afe_onnx.record: "folder keep",
     afe_onnx.check_target: "target",
     afe_onnx.Result.save: "self path plan promote",
     targets.load_target: "target * settings without plain",
@@ -39,7 +40,7 @@ FIELDS = {
     afe_onnx.SearchResult: """lines score reached share switches simulations notes weight_bytes
         held_back held_back_score warnings""",
 }
-IMAGES = "--image-mean --image-std --image-bgr --image-resize --image-size"
+IMAGES = "--text --image-mean --image-std --image-bgr --image-resize --image-size"
 FLAGS = {
     "annotate": f"""--metric --goal --min-sqnr --write-list --set --without --shape
         -t --target -p --promote -d --data {IMAGES} -o --output --plan --keep-io-types
@@ -57,6 +58,7 @@ FLAGS = {
         -o --output --constants --no-constants --duplicate-weights --strip-docs
         --no-strip-docs""",
     "targets": "",
+    "record": "-o --output --keep",
     "autocast": """--onnx_path --output_path --low_precision_type -t --calibration_data -d
         --nodes_to_exclude -ne --op_types_to_exclude -ope --nodes_to_include -ni
         --op_types_to_include -opi --data_max --init_max --init_conversion_max_bytes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from afe_onnx.cli import goals, options, samples
+from afe_onnx.cli import folders, goals, options, samples
 from afe_onnx.cli.summary import about_this_processor, print_result
 from afe_onnx.cli.terminal import ProgressBar, warn
 
@@ -51,7 +51,8 @@ def command(
 ) -> None:
     """Choose each layer's precision, and write the model for a target.
 
-    The last three options default to what the target asks for.
+    MODEL is an .onnx file, or a folder of them. The last three options default to what the
+    target asks for.
 
     \b
     Examples:
@@ -59,17 +60,23 @@ def command(
       afe annotate --target fp16 model.onnx
       afe annotate --target qdq --data samples/ model.onnx -o int8.onnx
       afe annotate --target qdq --data samples/ --metric kl --goal 0.03 model.onnx
+      afe annotate --target qdq --data runs/ whisper/ -o whisper-int8/
     """
     from afe_onnx.conversion import annotate_model
     from afe_onnx.storage.staging import check_output
 
     output = output or options.beside(model, target.name)
+    if model.is_dir():
+        if plan:
+            raise click.UsageError("--plan takes one model; `afe inspect --json` gives a folder's")
+        folders.annotate(model, output, target, write_list, rest)
+        return
     for path in filter(None, (output, plan, write_list)) if model.exists() else ():
         check_output(path, [model, options.target_file()])  # fail before a long calibration
     with ProgressBar() as progress:
         result = annotate_model(model, target, progress=progress, **rest)
     written = result.save(output, plan, write_list)
-    warn([*result.warnings, *about_this_processor(result)])
+    warn([*result.warnings, *about_this_processor(target)])
     print_result(result, written)
     if result.verdict and result.verdict.reached is False:
         goals.miss(rest["metric"], result.verdict.score, rest["goal"])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,7 +54,7 @@ def command(
     """Show what a conversion costs in accuracy, and where.
 
     ORIGINAL is the float model, and ANNOTATED is the converted one, from any tool. afe simulates it
-    on the CPU, with every tensor really rounded.
+    on the CPU, with every tensor really rounded. Both may be folders.
 
     \b
     Examples:
@@ -65,15 +67,21 @@ def command(
     from afe_onnx.runtime.samples import Samples
     from afe_onnx.storage.staging import check_output, write_text
 
+    run = partial(compare, target=target, providers=providers, metric=metric, goal=goal, on=on)
+    if original.is_dir():
+        if html or not annotated.is_dir():
+            raise click.UsageError("compare a folder with a folder, and give --html for one model")
+        _compare_folders(original, annotated, data, run, metric, goal, as_json)
+        return
     if html:
         models = (file for path in (original, annotated) for file in read_model(path).files)
         read = [
-            *Samples(data, load_graph(annotated)).files,
+            *Samples(data, load_graph(annotated), load_graph(original)).files,
             *side_files(annotated, target).values(),
         ]
         check_output(html, [*models, *read, options.target_file()])
     with ProgressBar() as progress:
-        result = compare(original, annotated, data, target, providers, progress, metric, goal, on)
+        result = run(original, annotated, data, progress=progress)
     if html:
         from afe_onnx.report.page import comparison_report
 
@@ -83,8 +91,42 @@ def command(
     else:
         warn(result.warnings)
         _print(result, metric)
-    if metric and goal is not None and result.score is not None and not result.reached:
-        goals.miss(metric, result.score, goal)
+    _hold_to_goal([result], metric, goal)
+
+
+def _compare_folders(
+    original: Path,
+    annotated: Path,
+    data: Data,
+    run: Callable[..., Comparison],
+    metric: Metric | None,
+    goal: float | None,
+    as_json: bool,
+) -> None:
+    from afe_onnx.conversion.folder import members, naming
+
+    results = {}
+    for name, _, _, own, _ in members(original, None, data):
+        if own is None:
+            warn([f"{name}: no sample is for it, so it is not compared"])
+            continue
+        with naming(name), ProgressBar() as progress:
+            results[name.as_posix()] = result = run(
+                original / name, annotated / name, own, progress=progress
+            )
+        if not as_json:
+            warn(f"{name}: {warning}" for warning in result.warnings)
+            say(f"{name}:")
+            _print(result, metric)
+    if as_json:
+        say_json({"models": {name: result.to_dict() for name, result in results.items()}})
+    _hold_to_goal(list(results.values()), metric, goal)
+
+
+def _hold_to_goal(results: list[Comparison], metric: Metric | None, goal: float | None) -> None:
+    for result in results:
+        if metric and goal is not None and result.score is not None and not result.reached:
+            goals.miss(metric, result.score, goal)
 
 
 def _print(result: Comparison, metric: Metric | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,10 @@ from afe_onnx.cli.summary import print_summary
 from afe_onnx.cli.terminal import ProgressBar, say, say_json, table, warn
 
 if TYPE_CHECKING:
+    from afe_onnx.annotate.lists import Promote
+    from afe_onnx.ir.plan import Plan
+    from afe_onnx.job import Job
+    from afe_onnx.preparation import Shapes
     from afe_onnx.report.summary import Row
     from afe_onnx.runtime.samples import Data
     from afe_onnx.targets import Target
@@ -58,46 +63,81 @@ def command(
       afe inspect model.onnx
       afe inspect --target fp16 --why /head/Conv model.onnx
     """
+    from afe_onnx.conversion.folder import members, naming
+
+    if roles and why is not None:
+        raise click.UsageError("give --roles or --why, not both")
+    planned = partial(_planned, target, keep_io_types, opset, providers)
+    if not model.is_dir():
+        job, plan = planned(model, promote, data, shapes)
+        if html:
+            _write_report(html, model, job, plan)
+        if document := _show(job, plan, why, roles, as_json):
+            say_json(document)
+        return
+    if html or why is not None:
+        raise click.UsageError("--html and --why take one model; give its file")
+    documents = {}
+    for member in members(model, promote, data, shapes):
+        if not as_json:
+            say(f"{member.name}:")
+        with naming(member.name):
+            job, plan = planned(model / member.name, *member[2:])
+        documents[member.name.as_posix()] = _show(job, plan, why, roles, as_json)
+    if as_json:
+        say_json({"models": documents})
+
+
+def _planned(
+    target: Target,
+    keep_io_types: bool,
+    opset: int | None,
+    providers: list[str],
+    model: Path,
+    promote: Promote | None,
+    data: Data | None,
+    shapes: Shapes,
+) -> tuple[Job, Plan]:
     from afe_onnx.calibration import calibrate
     from afe_onnx.frontend import load_graph
     from afe_onnx.pipeline import decide, request
     from afe_onnx.preparation import prepare
-    from afe_onnx.report.summary import by_role, explain, layers, summary
+    from afe_onnx.search.mending import mended
 
-    if roles and why is not None:
-        raise click.UsageError("give --roles or --why, not both")
     job, given = prepare(load_graph(model), target, data, opset, shapes)
     job = request(replace(job, keep_io_types=keep_io_types), promote)
     with ProgressBar() as progress:
-        job = calibrate(job, given, providers, progress)
-        if job.runs:
-            from afe_onnx.search.mending import mended
+        job = mended(calibrate(job, given, providers, progress))
+    return job, decide(job, with_scales=False)
 
-            job = mended(job)
-    plan = decide(job, with_scales=False)
+
+def _write_report(html: Path, model: Path, job: Job, plan: Plan) -> None:
+    from afe_onnx.report.page import plan_report
+    from afe_onnx.storage.staging import write_text
+
+    inputs = [*job.inputs, *job.source.model.files, options.target_file()]
+    write_text(html, plan_report(model.name, job, plan), inputs)
+
+
+def _show(job: Job, plan: Plan, why: str | None, roles: bool, as_json: bool) -> Row | None:
+    """Print a plan, or return it as a JSON document."""
+    from afe_onnx.report.summary import by_role, explain, layers, summary
+
     rows = layers(plan) if why is None else explain(plan, why)
-    if html:
-        from afe_onnx.report.page import plan_report
-        from afe_onnx.storage.staging import write_text
-
-        write_text(
-            html,
-            plan_report(model.name, job, plan),
-            [*job.inputs, *job.source.model.files, options.target_file()],
-        )
     warn(plan.warnings)
     if as_json:
-        say_json(summary(job, plan) | {"layers": rows, "roles": by_role(rows)})
-    elif why is None:
-        if roles:
-            _print_roles(by_role(rows))
-        else:
-            table([("NAME", "OP", "ROLES", "PRECISION", "WHY"), *map(_cells_with_roles, rows)])
-        say()
-        print_summary(job, plan)
-    else:
+        return summary(job, plan) | {"layers": rows, "roles": by_role(rows)}
+    if why is not None:
         for row in rows:
             _print_explanation(row)
+        return None
+    if roles:
+        _print_roles(by_role(rows))
+    else:
+        table([("NAME", "OP", "ROLES", "PRECISION", "WHY"), *map(_cells_with_roles, rows)])
+    say()
+    print_summary(job, plan)
+    return None
 
 
 def _cells(row: Row) -> list[str]:

@@ -67,7 +67,9 @@ def _complete_target(context: click.Context, parameter: click.Parameter, start: 
 
 
 def beside(model: Path, label: str) -> Path:
-    """The default path of an output: model.<label>.onnx for model.onnx."""
+    """The default path of an output: model.<label>.onnx for model.onnx, or folder.<label>."""
+    if model.is_dir():
+        return model.resolve().with_name(f"{model.resolve().name}.{label}")
     return model.parent / f"{model.name.removesuffix('.onnx')}.{label}.onnx"
 
 
@@ -84,7 +86,7 @@ def output(default: str) -> Option:
     return click.option("-o", "--output", type=PATH, metavar="FILE", help=text)
 
 
-model = click.argument("model", type=PATH)
+model = click.argument("model", type=PATH, is_eager=True)  # what -o may be depends on it
 
 
 def _target_options(text: str, show_default: bool) -> Option:

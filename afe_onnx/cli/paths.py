@@ -20,7 +20,14 @@ class PathType(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Refuse a path that ends in a slash, if no such folder exists."""
         is_completing = ctx is not None and ctx.resilient_parsing
-        if str(value).endswith(("/", os.sep)) and not os.path.isdir(value) and not is_completing:
+        model = ctx.params.get("model") if ctx else None
+        is_folder = param and param.name == "output" and isinstance(model, Path) and model.is_dir()
+        if (
+            not is_folder
+            and str(value).endswith(("/", os.sep))
+            and not os.path.isdir(value)
+            and not is_completing
+        ):
             raise AfeError(
                 f"there is no folder {value}; check the path, and give an output a file's name"
             )

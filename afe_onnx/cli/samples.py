@@ -64,24 +64,41 @@ def _sample_options(is_required: bool) -> Option:
         "--data",
         type=PATH,
         multiple=True,
-        required=is_required,
         metavar="SAMPLES",
-        help="Arrays (.npz, .npy, .json), images, an input_list.txt, or a folder. May be repeated.",
+        help="A recording, arrays (.npz, .npy, .json), images, an input_list.txt, or a folder.",
+    )
+    lines = click.option(
+        "--text",
+        type=PATH,
+        metavar="FILE",
+        help="Lines of text, for a model with a tokenizer.json.",
     )
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_data(*arguments: Any, data: tuple[Path, ...], **rest: Any) -> None:
+        def with_data(
+            *arguments: Any, data: tuple[Path, ...], text: Path | None, **rest: Any
+        ) -> None:
             keys = ("mean", "std", "bgr", "resize", "size")
             given = {key: value for key in keys if (value := rest.pop(f"image_{key}"))}
-            command(*arguments, data=_data(list(data), given), **rest)
+            if is_required and not data and not text:
+                raise click.UsageError(
+                    "Missing option '-d' / '--data'; `afe record` makes samples."
+                )
+            command(*arguments, data=_data(list(data), given, text), **rest)
 
-        return with_options(with_data, (paths, *_IMAGE_OPTIONS))
+        return with_options(with_data, (paths, lines, *_IMAGE_OPTIONS))
 
     return decorate
 
 
-def _data(paths: list[Path], image_options: dict[str, Any]) -> object:
+def _data(paths: list[Path], image_options: dict[str, Any], text: Path | None) -> object:
+    if text:
+        from afe_onnx.runtime.samples.text import Text
+
+        if image_options:
+            raise click.UsageError("give --text or images, not both")
+        return [*paths, Text(text)]
     if not image_options:
         return paths or None
     if not paths:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from afe_onnx.job import Job
     from afe_onnx.report.summary import Row
     from afe_onnx.result import Result, Verdict
+    from afe_onnx.targets import Target
 _ENOUGH_SAMPLES = 16
 _MOST_LINES, _MOST_WEIGHTS = 20, 3
 
@@ -32,18 +33,15 @@ def print_result(result: Result, written: list[Path]) -> None:
     say(f"wrote {', '.join(map(str, written))}")
 
 
-def about_this_processor(result: Result) -> list[str]:
-    """The warning that 8-bit products saturate here, if the model has such products."""
-    plan, target = result.plan, result._job.target
-    if not (
-        target.format.writes_pairs and target.quantization.barriers and target.rounds_activations
-    ):
+def about_this_processor(target: Target) -> list[str]:
+    """The warning that 8-bit products saturate here, if the target has such products."""
+    options = target.quantization
+    is_at_risk = target.format.writes_pairs and options.barriers and not options.reduce_range
+    if not is_at_risk or not target.rounds_activations:
         return []
-    from afe_onnx.analysis.ops import PRODUCTS
     from afe_onnx.runtime.session import SATURATION, saturates
 
-    grids = (plan.grids.get((node, 1)) for node in plan.graph.nodes_of(*PRODUCTS))
-    return [SATURATION] if any(g and g.bits == 8 for g in grids) and saturates() else []
+    return [SATURATION] if saturates() else []
 
 
 def _print_verdict(verdict: Verdict) -> None:

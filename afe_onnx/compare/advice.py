@@ -22,7 +22,8 @@ from afe_onnx.preparation import prepare
 from afe_onnx.runtime.accuracy import Accuracy, Metric
 from afe_onnx.runtime.calibrate import Progress, measure
 from afe_onnx.runtime.metrics import Outputs
-from afe_onnx.runtime.samples import Feeds, Samples
+from afe_onnx.runtime.samples import Samples
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import SIMULATION_OPSET, Simulator
 
 _HELPS = 0.98  # a line helps if it leaves less than this share of the error

@@ -34,6 +34,7 @@ from afe_onnx.runtime.accuracy import (
     asked_metric,
 )
 from afe_onnx.runtime.calibrate import Progress
+from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.runners import load_runner
 from afe_onnx.runtime.samples import Data, Samples
 from afe_onnx.targets.registry import TargetLike, load_target
@@ -128,6 +129,7 @@ def compare(
         if session:
             real[_DEFAULT_SESSION], notes = (session, Scores(reference, metric)), session.notes
     cases: list[Case] = []
+    replays = [(Replay(runner.run), scores) for runner, scores in real.values()]
     for count, case in enumerate(errors.run(samples, providers), 1):
         feeds, expected, actual = case
         worst_before = simulated.sqnr_db
@@ -135,8 +137,8 @@ def compare(
         simulated.add(expected, actual, feeds)
         if count <= _CASES or simulated.sqnr_db < worst_before:  # the first ones, and the worst
             cases[_CASES - 1 :] = [case]
-        for runner, scores in real.values():
-            scores.add(expected, runner.run(feeds), feeds)
+        for run, scores in replays:
+            scores.add(expected, run(feeds), feeds)
         if progress:
             progress("comparing", count, samples.count)
 
@@ -162,7 +164,7 @@ def compare(
         )
         result.reached = None if goal is None else metric.reaches(worst, goal) and not ruined
         result.read_as = asked[0].head.wording if asked[0].head else None
-    real.clear()
+    real, replays = {}, []  # which frees their sessions
     result.time_ratio = time_ratio(reference, output, cases[0].feeds, providers)
     if proposed := proposals(errors, layers):
         job = annotated._job if isinstance(annotated, Result) else None

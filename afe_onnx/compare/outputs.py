@@ -10,7 +10,7 @@ from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.ir.graph import Graph
 from afe_onnx.runtime.accuracy import KL, PLAIN_SQNR, TOP1, Accuracy, Metric, Sums, is_void, pairs
 from afe_onnx.runtime.metrics import Difference, Outputs, ratio, scored_pairs
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.session import Feeds
 
 
 class Case(NamedTuple):

@@ -18,7 +18,7 @@ from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.quantize.grids import Grids
 from afe_onnx.result import Result, sidecar_path
 from afe_onnx.runtime.calibrate import measure
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import SIMULATION_OPSET, Simulation, Simulator
 from afe_onnx.storage.text import read_text
 from afe_onnx.targets.format import Reading, Written

@@ -16,8 +16,7 @@ from afe_onnx.ir.graph import Tensor
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.pieces import PIECE_BYTES, Piece, pieces
-from afe_onnx.runtime.samples import Feeds
-from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.session import Feeds, Session
 from afe_onnx.runtime.simulator import Simulation
 
 _PREFIX = "afe/tap:"

@@ -20,7 +20,8 @@ from afe_onnx.ir.rescaled import rescaled_tensors
 from afe_onnx.ir.types import precision_of
 from afe_onnx.ir.weight import Extent
 from afe_onnx.runtime.metrics import Difference
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.replay import Replay
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import Simulation
 
 
@@ -70,9 +71,11 @@ class TensorErrors:
         before = TappedRun(Simulation(self.reference, taps=self.pairs), providers)
         after = TappedRun(simulation, providers)
         twins = {tensor: twin for tensor, twin in self.pairs.items() if twin in after.tensors}
+        replay = Replay()
         for feeds in samples:
             expected, expected_taps = before.run(feeds)
-            actual, actual_taps = after.run(feeds | settings)
+            actual, actual_taps = after.run(replay.with_own_state(feeds) | settings)
+            replay.note(feeds, actual)
             for taps in paired(expected_taps, actual_taps, twins):
                 self._add(*taps)
             yield Case(feeds, expected, actual)

@@ -9,9 +9,8 @@ from afe_onnx.compare.reading import Annotated
 from afe_onnx.errors import DataError, ModelError
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.rewrite import Rewrite
-from afe_onnx.runtime.samples import Feeds
 from afe_onnx.runtime.samples.inputs import in_own_types
-from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.session import Feeds, Session
 
 _LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 2, 20, 0.1
 

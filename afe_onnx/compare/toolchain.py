@@ -17,7 +17,7 @@ from afe_onnx.ir.types import precision_of
 from afe_onnx.result import Result
 from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.runners import Runner, load_runner
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.storage import writer
 from afe_onnx.targets.target import Target
 

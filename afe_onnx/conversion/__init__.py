@@ -57,7 +57,7 @@ def annotate_model(
     job, samples = prepare(load_graph(model), chosen, data, opset, shapes)
     job = request(replace(job, keep_io_types=keep_io_types), promote)
     if samples and asked and not chosen.format.uses_samples(job.graph, chosen):
-        runs = Runs(samples.replayable(), Split.of(samples.count), providers, progress)
+        runs = Runs(samples.replayable(), Split.of_samples(samples), providers, progress)
         job = replace(calibrate(job, None), runs=runs)
     else:
         job = calibrate(job, samples, providers, progress)  # measure and transform

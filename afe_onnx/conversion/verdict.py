@@ -11,10 +11,12 @@ from afe_onnx.errors import AfeError
 from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.graph import Graph
+from afe_onnx.recording.hook.recorder import LONGEST
 from afe_onnx.result import Result, Verdict
 from afe_onnx.runtime.accuracy import BOXES, Accuracy, Metric
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.probes import outputs_of
+from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.split import Runs
 
 _MOST_SAMPLES = 32
@@ -24,11 +26,13 @@ _FEW = 4  # samples are checked where none is unseen
 def judged(result: Result, runs: Runs, metric: Metric | None, goal: float | None = None) -> Result:
     """The result with its verdict, and with a warning if that is poor or cannot be given."""
     split = runs.split
-    spread = split.unseen[:: math.ceil(len(split.unseen) / _MOST_SAMPLES) or 1]
+    # A sequence is run whole, so that its drift counts.
+    stride, few = (
+        (1, LONGEST) if runs.has_states else (math.ceil(len(split.unseen) / _MOST_SAMPLES), _FEW)
+    )
+    spread = split.unseen[:: stride or 1]
     others = (
-        (split.held_back or split.fitted)[-_FEW:]
-        if goal is None
-        else split.held_back + split.fitted
+        (split.held_back or split.fitted)[-few:] if goal is None else split.held_back + split.fitted
     )
     try:
         for indices in filter(None, (spread, others)):  # the first may all have empty outputs
@@ -104,4 +108,4 @@ def _outputs(result: Result, source: Graph, seen: Runs, runs: Runs) -> Iterable[
         return outputs_of(output.graph, runs, optimizes=reading.fuses)
     simulator = output.simulator(runs.providers)
     settings = simulator.settings(reading.roundings)
-    return (simulator.run(feeds | settings)[0] for feeds in runs)
+    return map(Replay(lambda feeds: simulator.run(feeds | settings)[0]), runs)

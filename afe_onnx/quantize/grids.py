@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import bias_of
 from afe_onnx.analysis.ops import BOUNDED, LOOKUPS, PRODUCTS, WEIGHTED
-from afe_onnx.errors import DataError
+from afe_onnx.errors import NoSamplesError
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.grid import Grid
@@ -142,8 +142,9 @@ class Grids:
             return Extent(float(least), float(most))
         if self.graph.ranges is None:
             other = ", or use the target dynamic, which needs none" * self.target.widens_weights
-            raise DataError(
-                f"{self.target.name} must measure a float model; give samples with --data{other}"
+            raise NoSamplesError(
+                f"{self.target.name} must measure a float model; give samples with --data,"
+                f" which `afe record` can make{other}"
             )
         return self.graph.ranges[tensor.name]
 

@@ -23,8 +23,8 @@ from afe_onnx.ir.ports import is_enterable, ports
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import ArrayWeight, Extent
-from afe_onnx.runtime.samples import Feeds, Samples
-from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.samples import Samples
+from afe_onnx.runtime.session import Feeds, Session
 from afe_onnx.runtime.subgraphs import add_result
 
 Progress = Callable[[str, int, int], None]  # what is going on, steps done, steps in all or 0

@@ -13,13 +13,14 @@ import numpy as np
 
 from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.graph import Graph, Tensor
+from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array, Extent
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.pieces import Piece, pieces, weight_bytes
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.samples.inputs import in_own_types
-from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.session import Feeds, Session
 from afe_onnx.runtime.simulator import Simulation
 from afe_onnx.runtime.split import Runs
 from afe_onnx.runtime.spool import Spool
@@ -232,9 +233,19 @@ class _Values(Probe):
 def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Spool[Outputs]:
     """A model's outputs for each sample, on disk. It runs as in a Simulation, a piece at a time.
 
+    In a recorded sequence it runs whole, and reads its own earlier outputs.
     With `optimizes`, it runs as it is written, in onnxruntime's default session.
     """
     graph = with_fixed_noise(graph) if optimizes else index_model(Simulation(graph).model)
+    if runs.has_states:  # each run needs the one before to be complete
+        session = Session(Rewrite(graph).finish(), runs.providers, optimizes=optimizes)
+        names = [tensor.name for tensor in graph.main.outputs]
+        replay = Replay(
+            lambda feeds: dict(
+                zip(names, session.run(names, in_own_types(graph, feeds)), strict=True)
+            )
+        )
+        return Spool(map(replay, runs))
     probes = [_Values(tensor) for tensor in dict.fromkeys(graph.main.outputs)]
     deque(observe(graph, probes, runs, "checking", optimizes), maxlen=0)
     computed = [probe for probe in probes if probe.values]  # a constant output has no error

@@ -15,11 +15,11 @@ from onnx.parser import parse_model
 
 from afe_onnx.errors import AfeError, DataError, ModelError, first_line
 from afe_onnx.ir.model import Model
-from afe_onnx.runtime.samples import Feeds
 from afe_onnx.storage import writer
 from afe_onnx.storage.stream import inline_pieces
 from afe_onnx.storage.wire import length_of
 
+Feeds = dict[str, Any]
 SATURATION = (
     "this processor saturates 8-bit products, so afe opens its sessions with"
     " session.x64quantprecision=1; do the same wherever you run on x86 without VNNI"

@@ -19,8 +19,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.noise import fix_noise
-from afe_onnx.runtime.samples import Feeds
-from afe_onnx.runtime.session import Session
+from afe_onnx.runtime.session import Feeds, Session
 
 SIMULATION_OPSET = 13  # for a graph with switches: Cast takes BF16 from there on
 _ON, _OFF = np.array(True), np.array(False)

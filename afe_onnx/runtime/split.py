@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import cycle
+from itertools import accumulate, cycle, pairwise
 from operator import add
 from typing import NamedTuple
 
 from afe_onnx.runtime.calibrate import Progress
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.samples import Samples
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.spool import Spool
 
 HELD_BACK_EVERY, UNSEEN_EVERY = 4, 8
@@ -32,6 +33,27 @@ class Split(NamedTuple):
         unseen = tuple(map(add, starts, cycle(_UNSEEN_PLACES)))
         fitted = sorted(set(range(count)).difference(held_back, unseen))
         return Split(tuple(fitted), tuple(held_back), unseen)
+
+    @staticmethod
+    def of_samples(samples: Samples | Spool[Feeds], spares_some: bool = False) -> Split:
+        """The same by whole sequences. Where those are too few, they are cut into stretches."""
+        count = len(samples) if isinstance(samples, Spool) else samples.count
+        is_listed = isinstance(samples, Samples) and samples.files
+        lengths = samples.lengths if isinstance(samples, Samples) and is_listed else [1] * count
+        longest = (
+            max(lengths, default=1)
+            if len(lengths) >= UNSEEN_EVERY
+            else max(count // UNSEEN_EVERY, 1)
+        )
+        ends = list(accumulate(lengths))
+        starts = [
+            at for end, n in zip(ends, lengths, strict=True) for at in range(end - n, end, longest)
+        ]
+        groups = [range(*span) for span in pairwise([*starts, count])]
+        fitted, held_back, unseen = (
+            tuple(i for g in part for i in groups[g]) for part in Split.of(len(groups), spares_some)
+        )
+        return Split(fitted, held_back, unseen)
 
 
 @dataclass(frozen=True)
@@ -58,9 +80,19 @@ class Runs:
 
     def __iter__(self) -> Iterator[Feeds]:
         wanted = set(self._indices)
+        if isinstance(self.samples, Samples):
+            return self.samples.picked(wanted)
         return (feeds for index, feeds in enumerate(self.samples) if index in wanted)
 
     def only(self, indices: Iterable[int]) -> Runs:
-        """Other samples of the same set, read once and kept on disk."""
-        picked = Spool(replace(self, split=Split(tuple(indices), ())))
-        return replace(self, samples=picked, split=Split(tuple(range(len(picked))), ()))
+        """Other samples of the same set."""
+        return replace(self, split=Split(tuple(indices), ()))
+
+    @property
+    def has_states(self) -> bool:
+        """Whether some runs read the outputs of earlier ones."""
+        return (
+            isinstance(self.samples, Samples)
+            and bool(self.samples.files)
+            and max(self.samples.lengths) > 1
+        )

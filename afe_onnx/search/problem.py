@@ -30,7 +30,7 @@ from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.runtime.accuracy import Accuracy, Metric
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.metrics import Outputs, as_array
-from afe_onnx.runtime.samples import Feeds
+from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import Simulator
 from afe_onnx.search.objective import Objective
 from afe_onnx.search.units import Unit, find_units

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.frontend import index_model
 from afe_onnx.ir.plan import Choice, Pin, Plan, Rank, Roundings, nodes_by_name
+from afe_onnx.runtime.replay import Replay, Step
 from afe_onnx.runtime.simulator import Simulator
 from afe_onnx.search.problem import Problem
 from afe_onnx.search.units import Candidate, all_at
@@ -59,7 +60,9 @@ class CandidateScorer:
             settings = simulator.settings(roundings)
         problem = self.problem
         feeds = [problem.samples[index] for index in trial.samples]
-        outputs = map_samples(lambda sample: simulator.run(sample | settings)[0], feeds)
+        run = Replay(lambda sample: simulator.run(sample | settings)[0])
+        is_linked = any(isinstance(sample, Step) and sample.links for sample in feeds)
+        outputs = (map if is_linked else map_samples)(run, feeds)
         objective = problem.objective.additive if trial.is_additive else problem.objective
         return objective.error([problem.references[i] for i in trial.samples], outputs, feeds)
 

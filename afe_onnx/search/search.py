@@ -113,7 +113,7 @@ class Search:
         uses_samples = job.target.format.uses_samples(job.graph, job.target)
         job = calibrate(job, samples if uses_samples else None, providers, progress)
         job = replace(job, inputs=(*job.inputs, *job.source.model.files))
-        search = Search(job, Runs(samples, Split.of(samples.count), providers, progress), metric)
+        search = Search(job, Runs(samples, Split.of_samples(samples), providers, progress), metric)
         search._started, search._warnings = started, samples.warnings
         return search
 

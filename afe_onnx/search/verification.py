@@ -11,6 +11,7 @@ from afe_onnx.compare.toolchain import default_session
 from afe_onnx.job import Job
 from afe_onnx.pipeline import decide, request, write
 from afe_onnx.runtime.metrics import Outputs
+from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.split import Split
 from afe_onnx.search.problem import Problem
 from afe_onnx.search.units import Candidate
@@ -51,10 +52,10 @@ def real_errors(job: Job, problem: Problem, split: Split, candidate: Candidate) 
     output = read_back(result, graph, job.source, job.target, samples, providers)
     simulator = output.simulator(providers)
     settings = simulator.settings(output.reading.roundings)
-    score([simulator.run(feeds | settings)[0] for feeds in samples])
+    score(list(map(Replay(lambda feeds: simulator.run(feeds | settings)[0]), samples)))
     session, warnings = default_session(result, samples[0]) if output.reading.fuses else (None, [])
     if session:
-        score(list(map(session.run, samples)))
+        score(list(map(Replay(session.run), samples)))
     return RealErrors(max(overall), max(held_back, default=None), max(spreads), warnings)
 
 

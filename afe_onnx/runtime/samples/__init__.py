@@ -3,42 +3,47 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from afe_onnx.errors import DataError, nearest
+from afe_onnx.errors import DataError, NoSamplesError, nearest
+from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.graph import Graph
+from afe_onnx.recording.files import is_recording
 from afe_onnx.runtime.samples.arrays import ONLY_INPUT, Record
 from afe_onnx.runtime.samples.checks import Survey, suspicions
 from afe_onnx.runtime.samples.files import Source, find_sources
 from afe_onnx.runtime.samples.images import Images, PathLike
 from afe_onnx.runtime.samples.inputs import Column, Dims, count_runs, model_inputs
 from afe_onnx.runtime.samples.past import empty_past, past_dims
+from afe_onnx.runtime.samples.recorded import RecordedSequence, sequences_for
+from afe_onnx.runtime.samples.text import Text
+from afe_onnx.runtime.session import Feeds
+from afe_onnx.runtime.simulator import Simulator
 
-Item = PathLike | Images | Mapping[str, Any]
+Item = PathLike | Images | Text | Mapping[str, Any]
 Data = Item | Iterable[Item]
-Feeds = dict[str, Any]
-
 MAX_SAMPLES = 1_000_000  # in one array
-_PATHS = (str, os.PathLike, Images)
+_PATHS = (str, os.PathLike, Images, Text)
 
 
 class Samples:
     """The feeds of each run. 16-bit float inputs are fed as float32, as simulations take them."""
 
     def __init__(self, data: Data, graph: Graph, original: Graph | None = None) -> None:
-        """`original` is the model that `graph` was converted from. It shows its caches better."""
+        """`original` is the model that `graph` was made from, which a recording was made with."""
         self._original, self._survey = original or graph, Survey(graph)
         self.graph, self._inputs = graph, model_inputs(graph)
-        self._items = _items(data)
+        self._items = _items(data, self._original)
         listed = self._items if isinstance(self._items, list) else []
         self.files = [file for item in listed if isinstance(item, Source) for file in item.files]
+        self.files += (item.path for item in listed if isinstance(item, RecordedSequence))
         self._suspects: dict[str, dict[str, None]] = {}  # for each doubt, the runs that raise it
-        self._count = 0
 
     def replayable(self) -> Samples:
         """Keep what a generator gives, for callers that read the samples twice."""
@@ -50,8 +55,18 @@ class Samples:
         """The number of runs; 0 for a generator that has not been kept."""
         if not isinstance(self._items, list):
             return len(self._items) if isinstance(self._items, Sized) else 0
-        self._count = self._count or sum(count for *_, count in self._records())
-        return self._count
+        return sum(self.lengths)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """The number of runs in each sequence. A sample that is not recorded is one of its own."""
+        found: list[int] = []
+        for number, item in enumerate(self._items, 1):
+            if isinstance(item, RecordedSequence):
+                found.append(len(item.runs))
+            else:
+                found += [1] * sum(count for *_, count in self._records(number, item))
+        return found
 
     @property
     def warnings(self) -> list[str]:
@@ -79,40 +94,65 @@ class Samples:
     def __iter__(self) -> Iterator[Feeds]:
         return (feeds for _, feeds in self._runs())
 
-    def _runs(self) -> Iterator[tuple[str, Feeds]]:
-        is_empty = True
-        for whole, columns, count in self._records():
-            is_empty = False
-            for index in range(count):
-                label = f"{whole} (run {index + 1})" if count > 1 else whole
-                given, feeds = {}, {}
-                for column in columns:
-                    given[column.input.name], feeds[column.input.name] = column.run(index)
-                for doubt in suspicions(given, feeds):
-                    self._suspects.setdefault(doubt, {})[label] = None
-                self._survey.add(label, feeds)
-                left_out = [f.name for f in self._inputs if f.is_required and f.name not in feeds]
-                past = {n: empty_past(self._past[n], self._inputs, feeds) for n in left_out}
-                yield label, feeds | past
-        if is_empty:
+    def picked(self, indices: Container[int]) -> Iterator[Feeds]:
+        """Some of the runs. The others are not read."""
+        return (feeds for _, feeds in self._runs(indices))
+
+    def _runs(self, wanted: Container[int] | None = None) -> Iterator[tuple[str, Feeds]]:
+        start = 0
+
+        def among(count: int) -> list[int]:
+            nonlocal start
+            start += count
+            return [i for i in range(count) if wanted is None or start - count + i in wanted]
+
+        for number, item in enumerate(self._items, 1):
+            if isinstance(item, RecordedSequence):
+                indices = set(among(len(item.runs)))
+                steps = islice(item.steps(self._run_original), max(indices, default=-1) + 1)
+                yield from (
+                    (f"{item.path} (run {s.index + 1})", s) for s in steps if s.index in indices
+                )
+                continue
+            for whole, columns, count in self._records(number, item):
+                for index in among(count):
+                    label = f"{whole} (run {index + 1})" if count > 1 else whole
+                    yield label, self._feeds(label, columns, index)
+        if not start:
             raise DataError("there are no samples; give at least one")
 
-    def _records(self) -> Iterator[tuple[str, list[Column], int]]:
+    def _feeds(self, label: str, columns: list[Column], index: int) -> Feeds:
+        given, feeds = {}, {}
+        for column in columns:
+            given[column.input.name], feeds[column.input.name] = column.run(index)
+        for doubt in suspicions(given, feeds):
+            self._suspects.setdefault(doubt, {})[label] = None
+        self._survey.add(label, feeds)
+        left_out = [f.name for f in self._inputs if f.is_required and f.name not in feeds]
+        return feeds | {n: empty_past(self._past[n], self._inputs, feeds) for n in left_out}
+
+    def _run_original(self, feeds: Feeds) -> Mapping[str, Any]:
+        return self._simulator.run(feeds)[0]
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(with_functions_inlined(self._original))
+
+    def _records(self, number: int, item: object) -> Iterator[tuple[str, list[Column], int]]:
         """Each record's label, its arrays and its number of runs, without reading any values."""
-        for number, item in enumerate(self._items, 1):
-            records: Iterable[Record]
-            if isinstance(item, Source):
-                records = item.records(self._inputs)
-            elif isinstance(item, Mapping):
-                records = [(f"sample {number}", item)]
-            else:
-                raise DataError(f"sample {number} is not a dict from input names to arrays")
-            for label, values in records:
-                named = self._named(label, values)
-                columns = [Column(named[f.name], f, label) for f in self._inputs if f.name in named]
-                if (count := count_runs(columns, label)) > MAX_SAMPLES:
-                    raise DataError(f"{label} holds more than {MAX_SAMPLES:,} runs; give fewer")
-                yield label, columns, count
+        records: Iterable[Record]
+        if isinstance(item, Source):
+            records = item.records(self._inputs)
+        elif isinstance(item, Mapping):
+            records = [(f"sample {number}", item)]
+        else:
+            raise DataError(f"sample {number} is not a dict from input names to arrays")
+        for label, values in records:
+            named = self._named(label, values)
+            columns = [Column(named[f.name], f, label) for f in self._inputs if f.name in named]
+            if (count := count_runs(columns, label)) > MAX_SAMPLES:
+                raise DataError(f"{label} holds more than {MAX_SAMPLES:,} runs; give fewer")
+            yield label, columns, count
 
     @cached_property
     def _past(self) -> dict[str, Dims]:
@@ -136,10 +176,10 @@ class Samples:
         unused = [str(key) for key in values if key not in known]
         advice = nearest(missing[0], unused, 1) or "; save one array for each input"
         held = _listed([*unused, *(key for key in values if key in known)]) or "nothing"
-        raise DataError(f"{label} holds {held}, and lacks the input {missing[0]!r}{advice}")
+        raise NoSamplesError(f"{label} holds {held}, and lacks the input {missing[0]!r}{advice}")
 
 
-def _items(data: Data) -> Iterable[object]:
+def _items(data: Data, graph: Graph) -> Iterable[object]:
     """Paths are looked up at once, while a generator of feeds is left to run later."""
     if isinstance(data, (*_PATHS, Mapping)):
         data = [data]
@@ -151,8 +191,15 @@ def _items(data: Data) -> Iterable[object]:
         data = list(data) if head and isinstance(head[0], _PATHS) else data
     if not isinstance(data, list | tuple | set):
         return data
-    found = (find_sources(item) if isinstance(item, _PATHS) else [item] for item in data)
-    return list(chain.from_iterable(found))
+    return [each for item in data for each in _looked_up(item, graph)]
+
+
+def _looked_up(item: object, graph: Graph) -> Sequence[object]:
+    if isinstance(item, Text):
+        return [item.source(graph)]
+    if isinstance(item, str | os.PathLike) and is_recording(Path(item)):
+        return sequences_for(Path(item), graph)
+    return find_sources(item) if isinstance(item, str | os.PathLike | Images) else [item]
 
 
 def _listed(names: list[str]) -> str:

@@ -1,0 +1,55 @@
+"""`annotate` on a folder, with one summary for all of its models."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from afe_onnx.cli import goals, options
+from afe_onnx.cli.summary import about_this_processor
+from afe_onnx.cli.terminal import ProgressBar, counted, say, size, table, warn
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from afe_onnx.conversion.folder import Converted
+    from afe_onnx.targets import Target
+
+
+def annotate(
+    folder: Path, output: Path, target: Target, write_list: Path | None, rest: dict[str, Any]
+) -> None:
+    """Convert the folder, and print what became of each model."""
+    from afe_onnx.conversion.folder import annotate_folder
+    from afe_onnx.storage.staging import check_output, write_text
+
+    inputs = [*filter(None, [rest["promote"]]), options.target_file(), *folder.rglob("*")]
+    if write_list:
+        check_output(write_list, inputs)
+    with ProgressBar() as progress:
+        models = annotate_folder(folder, output, target, progress=progress, **rest)
+    warn(f"{model.name}: {warning}" for model in models for warning in model.warnings)
+    warn(about_this_processor(target))
+    table(
+        [
+            ("MODEL", "TARGET", "SIZE", f"PRODUCTS IN {target.lowest.upper()}", "ACCURACY"),
+            *map(_cells, models),
+        ]
+    )
+    before, after = (sum(model.sizes[side] for model in models) for side in (0, 1))
+    say(f"size:     {size(before)} -> {size(after)} ({after / before:.0%})")
+    if write_list:
+        lines = (f"{m.name.as_posix()}: {line}\n" for m in models for line in m.lines)
+        write_text(write_list, "".join(lines), inputs)
+    say(f"wrote {output}" + f", {write_list}" * bool(write_list))
+    for verdict in (model.verdict for model in models):
+        if verdict and verdict.reached is False:
+            goals.miss(rest["metric"], verdict.score, rest["goal"])
+
+
+def _cells(model: Converted) -> list[object]:
+    sizes, verdict = " -> ".join(map(size, model.sizes)), model.verdict
+    accuracy = "not measured"
+    if verdict:
+        samples = counted(verdict.samples, "unseen sample" if verdict.is_unseen else "used sample")
+        accuracy = ", ".join(filter(None, (verdict.figure, verdict.grade, f"on {samples}")))
+    return [model.name, model.target or "-", sizes, "{} of {}".format(*model.products), accuracy]

@@ -1,0 +1,63 @@
+"""A recording as samples. It holds no states, so the float model computes them again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from afe_onnx.errors import NoSamplesError
+from afe_onnx.ir.graph import Graph
+from afe_onnx.recording.files import RecordedRun, damaged, models_in, new_arrays, runs_in
+from afe_onnx.recording.hook.recorder import digest_of
+from afe_onnx.runtime.replay import Replay, Run, Step, as_fed
+
+_MOST_RUNS = 2048
+
+
+class RecordedSequence(NamedTuple):
+    """Runs of which each may read the outputs of earlier ones."""
+
+    path: Path
+    runs: list[RecordedRun]
+
+    def steps(self, run: Run) -> Iterator[Step]:
+        """The feeds of each run. `run` is the float model."""
+        replay, stored = Replay(), dict[str, Any]()
+        last_read = {link: i for i, each in enumerate(self.runs) for link in each.links.values()}
+        for index, each in enumerate(self.runs):
+            stored |= {name: as_fed(v) for name, v in new_arrays(self.path, each).items()}
+            with damaged(self.path):
+                step = Step({name: stored[name] for name in each.inputs if name not in each.links})
+            step.sequence, step.index, step.links = str(self.path), index, each.links
+            step.wanted = frozenset(link for link, i in last_read.items() if link[0] <= index < i)
+            step.update(replay.with_own_state(step))
+            yield step
+            if step.wanted:
+                replay.note(step, run(step))
+
+
+def sequences_for(folder: Path, graph: Graph) -> list[RecordedSequence]:
+    """A model's sequences. It is known by its file's content, or without a file by its inputs."""
+    models = [model for model in models_in(folder) if model.files]
+    if graph.model.files:
+        digests = {digest_of(path) for path in graph.model.files}
+        own = [model for model in models if model.digest in digests]
+    else:
+        names = {tensor.name for tensor in graph.inputs}
+        own = [
+            m for m in models if any(names == run.inputs.keys() for run in runs_in(m.files[0])[:1])
+        ]
+    found = [
+        RecordedSequence(path, runs) for m in own for path in m.files if (runs := runs_in(path))
+    ]
+    if len(own) != 1 or not found:
+        others = ", ".join(sorted({model.name for model in models})) or "no model"
+        name = min((path.name for path in graph.model.files), key=len, default="model")
+        raise NoSamplesError(
+            f"{folder} holds runs of {others}, and none of this {name}; run `afe record` with it"
+        )
+    # More would take long and add little.
+    share = _MOST_RUNS / sum(len(sequence.runs) for sequence in found)
+    count = min(max(int(share * len(found)), 1), len(found))
+    return [found[index * len(found) // count] for index in range(count)]
