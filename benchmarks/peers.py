@@ -57,6 +57,13 @@ def int8(source: Path, output: Path, samples: Path) -> None:
     )
 
 
+def dynamic(source: Path, output: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    # Its integer Conv is slower than float, so its users leave that out.
+    quantize_dynamic(source, output, ["MatMul", "Gemm", "Gather"], per_channel=True)
+
+
 def int4(source: Path, output: Path, samples: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

@@ -1,4 +1,4 @@
-"""The targets qdq and weights, beside NNCF and onnxruntime's quantizers, by each model's task."""
+"""The integer targets, beside NNCF and onnxruntime's quantizers, by each model's task."""
 
 import subprocess
 import sys
@@ -48,18 +48,26 @@ def scored(source: Path, outputs: list[Path]) -> tuple[list[str], list[float]]:
 
 
 def report(name: str, results: list[tuple[Path, Cost]]) -> None:
-    source, (outputs, (ours, nncf, ort)) = model(name), zip(*results, strict=True)
+    source, (outputs, (ours, *peers)) = model(name), zip(*results, strict=True)
     sizes = ", ".join(f"{path.stat().st_size / source.stat().st_size:.0%}" for path in outputs)
-    times, memories = (f"{a / b:.2f}, {a / c:.2f}" for a, b, c in zip(ours, nncf, ort, strict=True))
+    times, memories = (", ".join(f"{ours[i] / each[i]:.2f}" for each in peers) for i in (0, 1))
     errors, shares = scored(source, list(outputs))
     speeds = ", ".join(f"{share:.2f}" for share in shares)
     row(name, *errors, sizes, speeds, times, memories, f"{ours.seconds:.0f}")
 
 
+def convert_without_samples(name: str, folder: Path) -> list[tuple[Path, Cost]]:
+    source, outputs = model(name), [folder / f"{name}.dynamic.{tool}.onnx" for tool in TOOLS[::2]]
+    ours = afe("annotate", "-t", "dynamic", source, "-o", outputs[0])
+    return list(zip(outputs, side_by_side(ours, peer("dynamic", source, outputs[1])), strict=True))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         measured = {t: {n: convert(n, t, Path(folder)) for n in names} for t, names in JOBS.items()}
+        measured["dynamic"] = {n: convert_without_samples(n, Path(folder)) for n in JOBS["weights"]}
         for target, by_model in measured.items():  # only now, since this makes the process large
-            heading(target, *TOOLS, "sizes", "run times", "time", "memory", "afe, s")
+            tools = TOOLS if target in PEERS else TOOLS[::2]
+            heading(target, *tools, "sizes", "run times", "time", "memory", "afe, s")
             for name, results in by_model.items():
                 report(name, results)

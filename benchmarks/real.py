@@ -50,6 +50,13 @@ def minilm(path: Path) -> Samples:
     return samples
 
 
+def whisper(path: Path) -> Samples:
+    for name, file in {"encoder_model": path.name, "decoder_model_merged": "decoder.onnx"}.items():
+        published = hf_hub_download("Xenova/whisper-tiny", f"onnx/{name}.onnx")
+        shutil.copyfile(published, path.with_name(file))
+    return []  # a program feeds it
+
+
 def piper(path: Path) -> Samples:
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
