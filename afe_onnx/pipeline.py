@@ -17,6 +17,7 @@ from afe_onnx.errors import AfeError, ModelError
 from afe_onnx.frontend import ModelLike, load_graph
 from afe_onnx.frontend.opset import with_opset
 from afe_onnx.frontend.static import with_shapes
+from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.job import Job
@@ -62,6 +63,7 @@ def write(job: Job, plan: Plan) -> Result:
     return Result(job, plan, *lower(plan, job.target))
 
 
+@usual_float_flags()
 def normalize_model(
     model: ModelLike,
     *,

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from afe_onnx.annotate.lists.parse import quoted
+from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Plan
 from afe_onnx.job import Job
@@ -42,10 +43,12 @@ class Output:
     def __init__(self, model: Model) -> None:
         self._model = model
 
+    @usual_float_flags()
     def save(self, path: PathLike) -> list[Path]:
         """Write the model. Returns the files written: the model, then any external data."""
         return writer.save(self._model, Path(path))
 
+    @usual_float_flags()
     def to_proto(self) -> ModelProto:
         """The model in memory, with all of its weights."""
         return stream.to_proto(self._model)
@@ -66,6 +69,7 @@ class Result(Output):
         matches = (*self._job.raised, *self._job.matches)
         return [f"{quoted(m.selector)} {m.choice.precision}  # {m.choice.reason}" for m in matches]
 
+    @usual_float_flags()
     def save(
         self, path: PathLike, plan: PathLike | None = None, promote: PathLike | None = None
     ) -> list[Path]:

@@ -23,6 +23,7 @@ from afe_onnx.frontend import ModelLike, load_graph
 from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
 from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
+from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.result import Result
 from afe_onnx.runtime.accuracy import (
     BOXES,
@@ -78,6 +79,7 @@ class Comparison:
         return asdict(self)
 
 
+@usual_float_flags()
 def compare_models(
     original: ModelLike,
     annotated: ModelLike | Result,

@@ -10,6 +10,7 @@ from afe_onnx.calibration import calibrate
 from afe_onnx.errors import DataError
 from afe_onnx.frontend import load_graph
 from afe_onnx.frontend.reader import ModelLike
+from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.pipeline import decide, overridden, request, write
 from afe_onnx.preparation import Shapes, prepare
 from afe_onnx.result import Result
@@ -21,6 +22,7 @@ from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Duplication
 
 
+@usual_float_flags()
 def annotate_model(
     model: ModelLike,
     target: TargetLike = "sima",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,6 +18,13 @@ from afe_onnx.ir.weight import Array, ArrayWeight, ConvertedWeight, Weight, dtyp
 _FEW_VALUES = 64  # a constant this small may be an epsilon, which must not become zero
 _MANY_VALUES = 1 << 17  # from here on, onnxruntime's faster Cast is worth its import
 _LEAST = {Precision.FLOAT16: 2.0**-24, Precision.BFLOAT16: 2.0**-133}
+
+
+@contextmanager
+def usual_float_flags() -> Iterator[None]:
+    """numpy's own defaults, whatever the host has set: rounding underflows on purpose."""
+    with np.errstate(all="warn", under="ignore"):
+        yield
 
 
 def converted(weight: Weight, precision: Precision, limit: float | None = None) -> Weight:

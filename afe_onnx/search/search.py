@@ -14,6 +14,7 @@ from pathlib import Path
 from afe_onnx.annotate.lists import Promote, quoted
 from afe_onnx.calibration import calibrate
 from afe_onnx.frontend import ModelLike, load_graph
+from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.job import Job
 from afe_onnx.pipeline import request
 from afe_onnx.preparation import Shapes, prepare
@@ -54,6 +55,7 @@ class SearchResult:
     warnings: list[str] = field(default_factory=list)  # about the samples
 
 
+@usual_float_flags()
 def search_list(
     model: ModelLike,
     target: TargetLike,

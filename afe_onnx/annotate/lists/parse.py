@@ -12,7 +12,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -72,6 +72,9 @@ def read_requests(promote: Promote, is_name: Callable[[str], bool]) -> list[Requ
     if isinstance(promote, str | os.PathLike):
         label, text = os.fspath(promote), read_text(Path(promote), MAX_BYTES, PromoteListError)
         lines = text.split("\n")
+    elif isinstance(promote, Mapping):
+        pairs = enumerate(promote.items(), 1)
+        return [Request(f"promote:{n}", str(name), p and str(p)) for n, (name, p) in pairs]
     else:
         label, lines = "promote", list(promote)
         if not all(isinstance(line, str) for line in lines):
