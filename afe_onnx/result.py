@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
@@ -57,10 +58,12 @@ class Output:
 class Result(Output):
     """An annotated model, with the `plan` behind it, its `warnings`, `sidecars` and `verdict`."""
 
-    def __init__(self, job: Job, plan: Plan, model: Model, sidecars: dict[str, str]) -> None:
+    def __init__(self, job: Job, plan: Plan, model: Model, sidecars: dict[str, Any]) -> None:
         super().__init__(model)
         self._job, self.plan, self.warnings = job, plan, plan.warnings
-        self.sidecars = sidecars  # the text of each file that goes beside the model, by suffix
+        self.sidecars = (
+            sidecars  # the text or bytes of each file that goes beside the model, by suffix
+        )
         self.verdict: Verdict | None = None  # where there were samples
 
     @property

@@ -48,10 +48,16 @@ def check(target: str, settings: list[str], without: list[str]) -> None:
     Example:
       afe targets check acme.toml
     """
-    from afe_onnx.conformance.kit import check_target
+    from afe_onnx.conformance.kit import outcomes
     from afe_onnx.targets import load_target
 
-    passed = check_target(load_target(target, settings=settings, without=without))
-    for line in passed:
-        say(f"ok  {line}")
-    say(f"{target} passes all {len(passed)} checks")
+    found = outcomes(load_target(target, settings=settings, without=without))
+    for name, why in found.items():
+        say(f"skipped  {name}: {why}" if why else f"ok  {name}")
+    skipped = sum(map(bool, found.values()))
+    count = (
+        f"{len(found) - skipped} checks; {skipped} skipped"
+        if skipped
+        else f"all {len(found)} checks"
+    )
+    say(f"{target} passes {count}")

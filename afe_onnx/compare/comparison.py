@@ -36,7 +36,7 @@ from afe_onnx.runtime.accuracy import (
 )
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.replay import Replay
-from afe_onnx.runtime.runners import load_runner
+from afe_onnx.runtime.runners import RunnerLike, load_runner, name_of
 from afe_onnx.runtime.samples import Data, Samples
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Target
@@ -90,13 +90,13 @@ def compare_models(
     progress: Progress | None = None,
     metric: str | UserMetric | None = None,
     goal: float | None = None,
-    on: str | None = None,
+    on: RunnerLike | None = None,
 ) -> Comparison:
     """Simulate `annotated` on the samples, and measure its error against `original` in float.
 
     `target` is the one that `annotated` was written for; a built-in format is found without it.
     `metric` is "sqnr", "kl", "top1", "cosine", "boxes", or a function for which higher is better.
-    `on` names a runner that also runs the model.
+    `on` is a runner that also runs the model, by its name or as a class.
     """
     chosen = asked_metric(metric, goal)
     loaded = load_target(target)
@@ -112,7 +112,7 @@ def compare(
     progress: Progress | None,
     metric: Metric | None,
     goal: float | None,
-    on: str | None,
+    on: RunnerLike | None,
 ) -> Comparison:
     """Like `compare_models`, but takes a loaded target and metric."""
     if on:
@@ -120,7 +120,7 @@ def compare(
     source = with_functions_inlined(with_fake_quant_as_holders(load_graph(original)))
     graph = graph_of(annotated, source)
     samples = Samples(data, graph, source).replayable()
-    output = read_back(annotated, graph, source, target, samples, providers)
+    output = read_back(annotated, graph, source, target, samples, providers, is_run=bool(on))
     reference = without_holders(source)
     errors, table = TensorErrors(reference, output), OutputTable(reference)
     simulated = Scores(reference, metric)
@@ -153,8 +153,9 @@ def compare(
         _, scores = real[_DEFAULT_SESSION]
         result.default_session_sqnr_db, result.default_session_score = scores.sqnr_db, scores.score
     if on:
-        result.on = toolchain_figures(on, *real[on], output.plan, output.target)
-        result.on.notes += (f"it does not read the {end} file" for end in output.reading.sidecars)
+        result.on = toolchain_figures(name_of(on), *real[on], output.plan, output.target)
+        unread = () if real[on][0].reads_sidecars else output.reading.sidecars
+        result.on.notes += (f"it does not read the {end} file" for end in unread)
     if metric:
         figures = [simulated.score, *(scores.score for _, scores in real.values())]
         result.metric, result.simulated_score = metric.name, simulated.score

@@ -112,8 +112,12 @@ def read_back(
     target: Target,
     samples: Iterable[Feeds],
     providers: Sequence[str] = (),
+    is_run: bool = False,
 ) -> Annotated:
-    """Read the precisions of an annotated model, in the target's format or else a built-in one."""
+    """Read the precisions of an annotated model, in the target's format or else a built-in one.
+
+    A plugin's file that afe cannot read is refused, unless it `is_run` on a toolchain too.
+    """
     result = annotated if isinstance(annotated, Result) else None
     target = result._job.target if result else target
     files = side_files(annotated, target)
@@ -136,6 +140,10 @@ def read_back(
             return Annotated(reading, candidate, plan, read, reading.plan.warnings + warnings)
     if result and target.format.is_plugin:
         return _of_plan(result, written)
+    if target.format.is_plugin and is_run:
+        unknown = Plan(graph, target.name)
+        warning = f"afe cannot read what {target.name} writes, so only the runner's figures count"
+        return Annotated(Reading(typed_plan(graph, target.name)), target, unknown, [], [warning])
     if not result and (target.format.suffixes or target.format.is_plugin):
         raise ModelError(_unreadable(target))
     plain = typed_plan(graph, target.name)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import tempfile
+import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +17,12 @@ from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.plan import Plan, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
-from afe_onnx.result import Result
+from afe_onnx.result import Result, sidecar_path
 from afe_onnx.runtime.noise import with_fixed_noise
-from afe_onnx.runtime.runners import Runner, load_runner
+from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
 from afe_onnx.runtime.session import Feeds
 from afe_onnx.storage import writer
+from afe_onnx.targets.format import Sidecars
 from afe_onnx.targets.target import Target
 
 
@@ -44,17 +48,30 @@ class ToolchainFigures:
     notes: list[str]
 
 
-def open_runner(name: str, annotated: ModelLike | Result) -> Runner:
-    """Compile a model on a runner. One in memory, or with noise, is saved to a temporary file."""
+def open_runner(name: RunnerLike, annotated: ModelLike | Result) -> Runner:
+    """Compile a model on a runner. One in memory, or with noise, goes to a temporary folder."""
     runner = load_runner(name)
     model = annotated._model if isinstance(annotated, Result) else read_model(annotated)
     graph = index_model(model)
-    if (steady := with_fixed_noise(graph)) is not graph:
-        model = steady.model
-    elif isinstance(annotated, str | os.PathLike):
+    steady = with_fixed_noise(graph)
+    if steady is graph and isinstance(annotated, str | os.PathLike):
         return runner(annotated)
-    with tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True) as folder:
-        return runner(writer.save(model, Path(folder, "model.onnx"))[0])
+    with ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True)
+        path = Path(stack.enter_context(folder), "model.onnx")
+        files = [(sidecar_path(path, end), data) for end, data in _sidecars(annotated).items()]
+        opened = runner(writer.save(model if steady is graph else steady.model, path, files)[0])
+        weakref.finalize(opened, stack.pop_all().close)  # it may open its files late
+    return opened
+
+
+def _sidecars(annotated: ModelLike | Result) -> Sidecars:
+    """Of a model on disk, the files of its name that belong to no other model."""
+    if not isinstance(annotated, str | os.PathLike):
+        return annotated.sidecars if isinstance(annotated, Result) else {}
+    stem = sidecar_path(Path(annotated), "")
+    files = (p for p in stem.parent.glob(f"{glob.escape(stem.name)}.*") if p.is_file())
+    return {p.name[len(stem.name) :]: p.read_bytes() for p in files if ".onnx" not in p.suffixes}
 
 
 def default_session(annotated: ModelLike | Result, feeds: Feeds) -> tuple[Runner | None, list[str]]:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 
-from afe_onnx.compare.comparison import compare_models
+from afe_onnx.compare.comparison import Comparison, compare_models
 from afe_onnx.conformance.departures import departures
 from afe_onnx.conversion import annotate_model
 from afe_onnx.errors import AfeError, TargetError
 from afe_onnx.frontend.check import fault_in
 from afe_onnx.ir.model import Model
-from afe_onnx.runtime.runners import is_installed
+from afe_onnx.runtime.runners import is_installed, name_of
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Target
 
@@ -25,20 +26,24 @@ _ALLOWED_LOSS_DB = 6  # one bit
 _GOOD_DB = 40  # above this, a toolchain's own arithmetic may be what limits it
 
 
+class Skipped(str):
+    """Why a check could not be made."""
+
+
 def check_target(target: TargetLike) -> list[str]:
-    """Test a target on small models, and return the names of the checks.
+    """Test a target on small models, and return the names of the checks that it has passed.
 
     If any check fails, raise a TargetError that names each failure.
     """
-    passed, failures = [], []
-    for check, fault in _run_checks(load_target(target)):
-        if fault:
-            failures.append(f"{check}: {fault}")
-        else:
-            passed.append(check)
-    if failures:
+    return [check for check, skipped in outcomes(load_target(target)).items() if not skipped]
+
+
+def outcomes(target: Target) -> dict[str, str | None]:
+    """Like `check_target`, but gives every check, with the reason if it was skipped."""
+    found = dict(_run_checks(target))
+    if failures := [f"{c}: {why}" for c, why in found.items() if why and type(why) is not Skipped]:
         raise TargetError("\n".join(failures))
-    return passed
+    return found
 
 
 def _run_checks(target: Target) -> Iterator[tuple[str, str | None]]:
@@ -48,9 +53,10 @@ def _run_checks(target: Target) -> Iterator[tuple[str, str | None]]:
     is_foreign = target.format.is_plugin or target.format.suffixes
     runner = "" if is_foreign and target.runner == "onnxruntime" else target.runner
     if runner and is_installed(runner):
-        checks[f"runs on {runner}"] = _runs
+        checks[f"runs on {name_of(runner)}"] = _runs
+        checks[f"{name_of(runner)} obeys the list"] = _compiled_as_planned
     elif runner:
-        yield f"the runner {runner} is not installed, so nothing is run on it", None
+        yield f"runs on {name_of(runner)}", Skipped("the runner is not installed")
     for path in sorted(Path(__file__).with_name("models").glob("*.onnxtxt")):
         with tempfile.TemporaryDirectory() as folder:
             try:
@@ -76,6 +82,14 @@ class _Case:
             written = self.result.save(folder / str(run) / "out.onnx")
             self.files.append({path.name: path.read_bytes() for path in written})
         self.output = onnx.load_from_string(self.files[-1]["out.onnx"])
+
+    @cached_property
+    def comparison(self) -> Comparison | str:
+        """Of the output with the list, on the target's runner; or why that failed."""
+        try:
+            return compare_models(self.model, self.result, self._samples(), on=self.target.runner)
+        except AfeError as error:
+            return str(error)
 
     def _samples(self) -> list[dict[str, object]]:
         (info,) = self.model.graph.input
@@ -114,22 +128,24 @@ def _repeatable(case: _Case) -> str | None:
 
 
 def _runs(case: _Case) -> str | None:
-    """Run on the target's runner, which may lack kernels for all but the lowest precision."""
-    try:
-        found = compare_models(case.model, case.result, case._samples(), on=case.target.runner)
-    except AfeError as error:
-        return str(error)
+    if isinstance(found := case.comparison, str):
+        return found
     assert found.on, "a runner was named"
     has_control_flow = len(case.result.plan.graph.scopes) > 1  # which few accelerators take
     if found.on.fallbacks and not has_control_flow:
         return f"{found.on.fallbacks[0]!r} falls back to the CPU"
-    for mismatch in found.on.mismatches:
-        if mismatch.planned is case.target.lowest:
-            return (
-                f"{mismatch.name!r} is planned in {mismatch.planned}, but runs in {mismatch.actual}"
-            )
     if found.on.sqnr_db < min(found.sqnr_db - _ALLOWED_LOSS_DB, _GOOD_DB):
         return f"it gives {found.on.sqnr_db:.1f} dB, and the simulation {found.sqnr_db:.1f}"
+    return None
+
+
+def _compiled_as_planned(case: _Case) -> str | None:
+    """A runner may widen a raised layer further, where it lacks that kernel, but not narrow it."""
+    if isinstance(found := case.comparison, str) or not (found.on and found.on.products):
+        return Skipped("the runner shows no precision")
+    for wrong in found.on.mismatches:
+        if case.target.lowest in (wrong.planned, wrong.actual):
+            return f"{wrong.name!r} is planned in {wrong.planned}, but runs in {wrong.actual}"
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from typing import Any
 
 from afe_onnx.errors import TargetError, blaming_plugin
 from afe_onnx.frontend.check import new_fault
@@ -15,8 +15,8 @@ from afe_onnx.targets.format import Lowering
 from afe_onnx.targets.target import Target
 
 
-def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, str]]:
-    """Write a plan in its target's format. Returns the model, and each sidecar's text by suffix."""
+def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
+    """Write a plan in its target's format. Returns the model, and each sidecar by its suffix."""
     rewrite, form = Rewrite(plan.graph), target.format
     # Casts and Q/DQ already store each weight as its readers need it. Other formats leave the
     # weights to a compiler, which quantizes a shared one only once.
@@ -38,10 +38,12 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, str]]:
 
 def _by_plugin(
     lowering: Lowering, rewrite: Rewrite, plan: Plan, target: Target
-) -> tuple[Model, dict[str, str]]:
+) -> tuple[Model, dict[str, Any]]:
     with blaming_plugin("the lowering", target.name):
-        sidecars: Mapping[str, str] = lowering(rewrite, plan, target) or {}
+        sidecars = lowering(rewrite, plan, target) or {}
         for suffix, text in sidecars.items():
-            if not re.fullmatch(r"(\.[\w-]+)+", suffix) or not isinstance(text, str):
-                raise TypeError(f"{suffix!r} must be a suffix such as '.txt', and map to text")
+            if not re.fullmatch(r"(\.[\w-]+)+", suffix) or not isinstance(text, str | bytes):
+                raise TypeError(
+                    f"{suffix!r} must be a suffix such as '.txt', and map to text or bytes"
+                )
         return rewrite.finish(), dict(sidecars)

@@ -26,11 +26,11 @@ MAX_INLINE_BYTES = (1 << 31) - (1 << 20)  # protobuf's limit, less a margin
 def save(
     model: Model,
     path: Path,
-    texts: Collection[tuple[Path, str]] = (),
+    texts: Collection[tuple[Path, str | bytes]] = (),
     inputs: Collection[Path] = (),
     external: bool = False,
 ) -> list[Path]:
-    """Write a model and some text files, and return their paths.
+    """Write a model and some other files, and return their paths.
 
     All are complete on disk before the first is renamed, so a failure leaves no partial file.
     """
@@ -45,7 +45,12 @@ def save(
     if count > 1:
         raise OutputError(f"two outputs would both be {doubled}; give them different names")
     with Staging() as staging:
-        beside = {staging.write(destination(p), [text.encode()]): p for p, text in texts}
+        beside = {
+            staging.write(
+                destination(each), [text.encode() if isinstance(text, str) else text]
+            ): each
+            for each, text in texts
+        }
         if external:
             _save_pair(staging, model, real, data_path)
         else:

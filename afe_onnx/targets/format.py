@@ -15,7 +15,9 @@ from afe_onnx.ir.rewrite import Rewrite
 if TYPE_CHECKING:
     from afe_onnx.targets.target import Target
 
-Sidecars: TypeAlias = Mapping[str, str]  # the text of each file beside the model, by its suffix
+Sidecars: TypeAlias = Mapping[
+    str, Any
+]  # the text or bytes of each file beside the model, by its suffix
 Lowering: TypeAlias = Callable[[Rewrite, Plan, "Target"], Sidecars | None]
 
 # The built-in format whose solver a plugin's lowering gets, by the name of that solver.

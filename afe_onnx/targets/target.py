@@ -167,7 +167,7 @@ class Target:
     transforms: tuple[TransformName | PluginTransform, ...] = ()
     fuses_attention: bool = False  # under regions and layer_map, an attention has one precision
     refiners: tuple[RefinerName | PluginRefiner, ...] = ()
-    runner: str = ""  # the toolchain on which the conformance kit runs its outputs
+    runner: str | type = ""  # on which the conformance kit runs its outputs; a name or a class
 
     def __post_init__(self) -> None:
         try:

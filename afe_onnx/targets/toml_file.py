@@ -24,6 +24,7 @@ INHERITED = "..."  # in a list, what the extended target has there
 # A file names built-in code only, and its lowering implies its solver.
 KEYS = get_type_hints(Target) | {"lowering": LoweringName, "rules": tuple[RuleName, ...]}
 KEYS |= {"transforms": tuple[TransformName, ...], "refiners": tuple[RefinerName, ...]}
+KEYS["runner"] = str
 del KEYS["solver"]
 # One file must serve every supported onnx, and the oldest does not know these.
 _RECENT_OPERATORS = {

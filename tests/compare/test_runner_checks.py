@@ -2,13 +2,14 @@ from dataclasses import replace
 from importlib.metadata import EntryPoint
 
 import pytest
+from onnxruntime import InferenceSession
 
-from afe_onnx import TargetError, check_target
+from afe_onnx import Runner, TargetError, annotate_model, check_target, compare_models
 from afe_onnx.runtime.runners import registry
 from afe_onnx.runtime.runners.onnxruntime import OnnxRuntimeRunner
-from afe_onnx.targets import load_target
+from afe_onnx.targets import Target, load_target
 from afe_onnx.targets.registry import built_in
-from tests.helpers import needs_ort_1_19
+from tests.helpers import mlp, needs_ort_1_19, sample
 
 
 class Wrong(OnnxRuntimeRunner):
@@ -50,8 +51,49 @@ def test_the_kit_uses_a_runner_that_is_installed(name):
     ]
 
 
-def test_the_kit_names_a_runner_that_is_not_installed():
-    assert "the runner acme is not installed" in check_target(on("acme"))[0]
+def test_a_runner_that_is_not_installed_is_skipped(afe):
+    assert not [check for check in check_target(on("acme")) if "acme" in check]
+    printed = afe("targets check qdq --set runner=acme")
+    assert "skipped  runs on acme: the runner is not installed" in printed
+    assert printed.endswith("passes 15 checks; 1 skipped\n")
+
+
+class Blind(Runner):
+    """Opens its model late, and shows no precision."""
+
+    def compile(self):
+        pass
+
+    def execute(self, feeds):
+        return InferenceSession(self.path).run(None, feeds)
+
+
+class Deaf(Blind):
+    def compile(self):
+        self.precisions = {node.name: "int8" for node in self.graph.nodes_of("Conv", "MatMul")}
+
+
+def test_the_kit_fails_a_compiler_that_ignores_the_list():
+    with pytest.raises(TargetError, match=r"Deaf obeys the list .* float16, but runs in int8"):
+        check_target(replace(load_target("rknn"), runner=Deaf))
+    passed = check_target(replace(load_target("rknn"), runner=Blind))
+    assert [sum(word in check for check in passed) for word in ("runs on", "obeys the")] == [3, 0]
+
+
+class Scaling(Blind):
+    def execute(self, feeds):
+        [percent] = self.path.with_suffix(".bin").read_bytes()
+        return [output * percent / 100 for output in super().execute(feeds)]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_runner_gets_a_plugins_binary_file(is_saved, tmp_path):
+    target = Target("own", ("int8", "int16"), lambda rewrite, plan, target: {".bin": bytes([90])})
+    result = annotate_model(mlp(), target)
+    annotated = result.save(tmp_path / "out.onnx")[0] if is_saved else result
+    found = compare_models(mlp(), annotated, sample(mlp()), target=target, on=Scaling).on
+    assert (found.runner, found.mismatches) == ("Scaling", [])
+    assert found.sqnr_db == pytest.approx(20, abs=0.01)
 
 
 def test_a_file_does_not_take_the_runner_of_the_target_that_it_extends(tmp_path):
@@ -80,5 +122,5 @@ def test_qdq_in_another_form_is_not_run_on_onnxruntime(lowering):
 def test_the_kit_fails_a_toolchain_that_departs_from_the_plan(runner, fault, monkeypatch):
     entry = EntryPoint("acme", f"{__name__}:{runner}", registry.ENTRY_POINT_GROUP)
     monkeypatch.setattr(registry, "entry_points", lambda group: [entry])
-    with pytest.raises(TargetError, match=f"runs on acme .*{fault}"):
+    with pytest.raises(TargetError, match=f"acme .*{fault}"):
         check_target(on("acme"))

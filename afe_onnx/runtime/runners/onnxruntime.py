@@ -36,6 +36,7 @@ class OnnxRuntimeRunner(Runner):
     """Reads each product's precision from the model that the session's optimizer leaves."""
 
     toolchain = "onnxruntime"
+    reads_sidecars = False
 
     def compile(self) -> None:
         """Open the session."""

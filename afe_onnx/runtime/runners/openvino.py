@@ -35,6 +35,7 @@ class OpenVinoRunner(Runner):
     """Reads each product's precision from the compiled model's runtime graph."""
 
     toolchain = "OpenVINO"
+    reads_sidecars = False
     requires = "openvino"
     install = 'pip install "afe-onnx[openvino]"'
 

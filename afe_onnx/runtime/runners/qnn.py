@@ -32,6 +32,7 @@ class QnnRunner(Runner):
     """Reads each product's precision from the graphs that the provider hands to HTP."""
 
     toolchain = "QNN"
+    reads_sidecars = False
     requires = "onnxruntime_qnn"
     install = 'pip install "afe-onnx[qnn]"'
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from afe_onnx.errors import TargetError, first_line, nearest
 from afe_onnx.runtime.runners.runner import Runner
 
+RunnerLike = str | type[Runner]
 ENTRY_POINT_GROUP = "afe_onnx.runners"
 _BUILT_IN = {
     "onnxruntime": "onnxruntime:OnnxRuntimeRunner",
@@ -21,17 +22,24 @@ def runner_names() -> list[str]:
     return list(_entries())
 
 
-def is_installed(name: str) -> bool:
+def name_of(runner: RunnerLike) -> str:
+    """A runner's name. One that is given as a class has the class's."""
+    return runner if isinstance(runner, str) else runner.__name__
+
+
+def is_installed(name: RunnerLike) -> bool:
     """Whether there is such a runner, and its toolchain is installed."""
-    return name in _entries() and _has_toolchain(_runner_class(name))
+    return (not isinstance(name, str) or name in _entries()) and _has_toolchain(_runner_class(name))
 
 
-def load_runner(name: str) -> type[Runner]:
+def load_runner(name: RunnerLike) -> type[Runner]:
     """A runner's class; call it with the path of a model."""
     runner = _runner_class(name)
     if not _has_toolchain(runner):
         advice = f"run `{runner.install}`" if runner.install else "install it"
-        raise TargetError(f"the runner {name} needs {runner.requires}, which is missing; {advice}")
+        raise TargetError(
+            f"the runner {name_of(name)} needs {runner.requires}, which is missing; {advice}"
+        )
     return runner
 
 
@@ -49,7 +57,9 @@ def _entries() -> dict[str, EntryPoint]:
     return entries
 
 
-def _runner_class(name: str) -> type[Runner]:
+def _runner_class(name: RunnerLike) -> type[Runner]:
+    if not isinstance(name, str):
+        return name
     entries = _entries()
     if name not in entries:
         advice = nearest(name.lower(), entries, 1) or f"; choose from {', '.join(entries)}"

@@ -21,6 +21,7 @@ class Runner(ABC):
     toolchain: ClassVar[str] = "the runner"  # its name in messages
     requires: ClassVar[str] = ""  # a module that may not be installed
     install: ClassVar[str] = ""  # the command that installs that module
+    reads_sidecars: ClassVar[bool] = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
