@@ -52,14 +52,17 @@ def _grid_fault(grid: Grid, spec: Spec, target: Target) -> str | None:
     is_signed = grid.low < 0
     is_twin = spec.source is ScaleSource.STORED and not is_signed and grid.bits <= 8
     is_twin = is_twin and bool(target.quantization.completed.unsigned_if_shared)
+    is_shifted = target.quantization.signed and target.format.writes_pairs and not grid.is_dynamic
     if spec.scheme == "symmetric" and (is_signed or is_twin):
         is_in_scheme = bool((grid.zero_point == 128 * is_twin).all())
     else:
-        is_in_scheme = spec.scheme == "asymmetric" and not is_signed
+        is_in_scheme = spec.scheme == "asymmetric" and is_signed == is_shifted
     if not is_in_scheme:
         return f"on a grid that is not {spec.scheme}"
     if spec.source is ScaleSource.FIXED:
         return None
+    if target.quantization.power_of_two and (np.frexp(grid.scale)[0] != 0.5).any():
+        return "with a scale that is no power of two"
     if grid.block != spec.block:
         return f"in blocks of {grid.block}, not {spec.block}"
     if grid.axis not in (None, spec.axis):

@@ -21,12 +21,18 @@ _MOST_LINES, _MOST_WEIGHTS = 20, 3
 
 def print_result(result: Result, written: list[Path]) -> None:
     """Print the summary of a saved model, its size and the files that were written."""
+    from afe_onnx.lowering.integer_io import io_grids
+
     job = result._job
     print_summary(job, result.plan, with_weights=False)
     data = [path for path in written if path == written[0] or path.suffix == ".data"]
     before, after = (
         sum(path.stat().st_size for path in paths) for paths in (job.source.model.files, data)
     )
+    if grids := io_grids(result._model):
+        say("integer inputs and outputs, whose real value is scale * (q - zero point):")
+        words = "{type}", "scale {scale:.9g}", "zero point {zero_point}"
+        table(([name, *(w.format(**grid) for w in words)] for name, grid in grids.items()), "  ")
     say(f"size:     {size(before)} -> {size(after)} ({after / before:.0%})")
     if result.verdict:
         _print_verdict(result.verdict)

@@ -15,6 +15,7 @@ from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.lowering.halves import typed_plan
+from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.quantize.grids import Grids
 from afe_onnx.result import Result, sidecar_path
 from afe_onnx.runtime.calibrate import measure
@@ -93,7 +94,7 @@ def graph_of(annotated: ModelLike | Result, source: Graph) -> Graph:
     )
     _check_same_names("inputs", source.inputs, graph.inputs)
     _check_same_names("outputs", source.main.outputs, graph.main.outputs)
-    return with_functions_inlined(graph)
+    return with_functions_inlined(with_float_io(graph))
 
 
 def side_files(annotated: ModelLike | Result, target: Target) -> dict[str, Path]:

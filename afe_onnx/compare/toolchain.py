@@ -17,6 +17,7 @@ from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.plan import Plan, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
+from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.result import Result, sidecar_path
 from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
@@ -49,11 +50,11 @@ class ToolchainFigures:
 
 
 def open_runner(name: RunnerLike, annotated: ModelLike | Result) -> Runner:
-    """Compile a model on a runner. One in memory, or with noise, goes to a temporary folder."""
+    """Compile a model on a runner. One that is no file as it stands goes to a temporary folder."""
     runner = load_runner(name)
     model = annotated._model if isinstance(annotated, Result) else read_model(annotated)
     graph = index_model(model)
-    steady = with_fixed_noise(graph)
+    steady = with_fixed_noise(with_float_io(graph))
     if steady is graph and isinstance(annotated, str | os.PathLike):
         return runner(annotated)
     with ExitStack() as stack:

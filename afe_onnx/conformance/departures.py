@@ -13,6 +13,7 @@ from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.plan import Plan, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.halves import typed_plan
+from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.result import Result
 from afe_onnx.targets.format import Written, built_in_format
 
@@ -24,7 +25,7 @@ def departures(result: Result) -> list[str]:
 
     The list is also empty if the output has a plugin's own format, which afe cannot read.
     """
-    plan, target, graph = result.plan, result._job.target, index_model(result._model)
+    plan, target, graph = result.plan, result._job.target, with_float_io(index_model(result._model))
     form = target.format
     findings: Findings = iter(())
     written = Written(graph, plan.graph, result.sidecars)

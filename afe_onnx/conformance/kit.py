@@ -16,8 +16,10 @@ from afe_onnx.compare.comparison import Comparison, compare_models
 from afe_onnx.conformance.departures import departures
 from afe_onnx.conversion import annotate_model
 from afe_onnx.errors import AfeError, TargetError
+from afe_onnx.frontend import load_graph
 from afe_onnx.frontend.check import fault_in
 from afe_onnx.ir.model import Model
+from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.runtime.runners import is_installed, name_of
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Target
@@ -103,9 +105,8 @@ def _valid(case: _Case) -> str | None:
 
 
 def _interface(case: _Case) -> str | None:
-    before, after = (
-        [*model.graph.input, *model.graph.output] for model in (case.model, case.output)
-    )
+    output = with_float_io(load_graph(case.output)).model.proto
+    before, after = ([*model.graph.input, *model.graph.output] for model in (case.model, output))
     return None if before == after else "the names, types or shapes of inputs or outputs changed"
 
 
@@ -144,7 +145,8 @@ def _compiled_as_planned(case: _Case) -> str | None:
     if isinstance(found := case.comparison, str) or not (found.on and found.on.products):
         return Skipped("the runner shows no precision")
     for wrong in found.on.mismatches:
-        if case.target.lowest in (wrong.planned, wrong.actual):
+        is_narrowed = wrong.name.endswith("promoted") and wrong.actual == case.target.lowest
+        if is_narrowed or wrong.planned is case.target.lowest:
             return f"{wrong.name!r} is planned in {wrong.planned}, but runs in {wrong.actual}"
     return None
 

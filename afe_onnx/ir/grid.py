@@ -84,15 +84,25 @@ class Grid:
         least, most = ((q - self.zero_point).astype(np.float32) for q in (self.low, self.high))
         return np.asarray(least * self.scale), np.asarray(most * self.scale)
 
+    def signed(self) -> Grid:
+        """The same real values, on a signed type."""
+        return self._shifted(-(1 << self.storage_bits - 1)) if self.low >= 0 else self
+
     def unsigned(self) -> Grid:
         """The same real values, on integers that are not negative."""
-        shift = 1 << self.storage_bits - 1 if self.low < 0 else 0
-        zero_point, low, high = (
-            np.asarray(self.zero_point + shift),
-            self.low + shift,
-            self.high + shift,
-        )
-        return replace(self, zero_point=zero_point, low=low, high=high) if shift else self
+        return self._shifted(1 << self.storage_bits - 1) if self.low < 0 else self
+
+    def _shifted(self, by: int) -> Grid:
+        zero_point = np.asarray(self.zero_point + by)
+        return replace(self, zero_point=zero_point, low=self.low + by, high=self.high + by)
+
+    def on_powers_of_two(self) -> Grid:
+        """The finest grid that covers this one and whose scales are powers of two."""
+        scale = np.asarray(np.exp2(np.ceil(np.log2(self.scale.astype(float)))), np.float32)
+        spare = (1 - self.scale / scale) * (self.high - self.low) / 2  # steps, at each end
+        is_inner = (self.low == 0) & (self.zero_point > self.low) & (self.zero_point < self.high)
+        moved = np.rint(self.zero_point * (self.scale / scale) + spare).astype(np.int64)
+        return replace(self, scale=scale, zero_point=np.where(is_inner, moved, self.zero_point))
 
     def round(self, values: Array) -> Array:
         """Each value moved to the nearest on the grid, which must have a single scale."""

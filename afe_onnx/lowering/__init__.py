@@ -10,6 +10,7 @@ from afe_onnx.frontend.check import new_fault
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.rewrite import Rewrite
+from afe_onnx.lowering.integer_io import with_integer_io
 from afe_onnx.lowering.normalize import normalized, split_by_precision
 from afe_onnx.targets.format import Lowering
 from afe_onnx.targets.target import Target
@@ -28,6 +29,8 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
         model = rewrite.finish()
     else:
         model, sidecars = _by_plugin(form.write, rewrite, plan, target)
+    if target.quantization.integer_io and form.writes_pairs:
+        model = with_integer_io(model)
     model = normalized(model, target.normalize)
     if fault := new_fault(plan.graph, model):
         raise TargetError(

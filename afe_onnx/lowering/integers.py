@@ -55,6 +55,8 @@ def _fault(target: Target) -> str | None:
         kernel = target.usual_kernel(precision)
         if kernel.dynamic and not target.format.writes_pairs:
             return "kernels: only Q/DQ nodes can compute a scale at run time; leave `dynamic` out"
+        if target.quantization.power_of_two and (kernel.dynamic or kernel.weights.needs_blocks):
+            return "quantization.power_of_two: it needs fixed scales, and 8 bits or more"
         if coarse := next((p for p in (kernel.inputs, kernel.result) if p.needs_blocks), None):
             return f"precisions: {coarse} is for weights alone; extend the target weights"
     if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:

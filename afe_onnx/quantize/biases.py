@@ -13,7 +13,7 @@ _INT32 = 2**31 - 1
 _ROOM = _INT32 / 2  # the other half is for the sum of products
 
 
-def bias_grids(data: Grid, weights: Grid, stored: Weight) -> tuple[Grid, Grid]:
+def bias_grids(data: Grid, weights: Grid, stored: Weight, power_of_two: bool) -> tuple[Grid, Grid]:
     """The grids of the weights and of the bias.
 
     With 16 bits, or in a nearly dead channel, the scales are so small that the bias would
@@ -26,6 +26,8 @@ def bias_grids(data: Grid, weights: Grid, stored: Weight) -> tuple[Grid, Grid]:
     scale = np.asarray(np.maximum(weights.scale, needed), np.float32)
     if not np.array_equal(scale, weights.scale):
         weights = replace(weights, scale=scale, table=None)
+        weights = weights.on_powers_of_two() if power_of_two else weights
+        scale = weights.scale
     product = np.asarray(np.maximum(scale * data.scale, np.finfo(np.float32).tiny))
     axis = None if weights.axis is None else bias.ndim - 1
     if axis is not None:

@@ -61,10 +61,16 @@ class Grids:
 
     def of(self, spec: Spec) -> Grid:
         """The grid of a Spec. That of a bias needs a plan, and comes from `fill`."""
-        tensor = spec.tensors[0]
         if spec.source is ScaleSource.FIXED:
-            assert tensor.producer, "a holder makes it"
-            return self._of_holder(tensor.producer, spec)
+            holder = spec.tensors[0].producer
+            assert holder, "a holder makes it"
+            return self._of_holder(holder, spec)
+        grid = self._chosen(spec)
+        is_bound = self.target.quantization.power_of_two
+        return self._once(Grid.on_powers_of_two, grid) if is_bound else grid
+
+    def _chosen(self, spec: Spec) -> Grid:
+        tensor = spec.tensors[0]
         if spec.source is ScaleSource.STORED:
             refinement = self.refinements.weights.get(spec.key)
             if refinement and refinement.grid:
@@ -158,7 +164,9 @@ class Grids:
         assert data and weights and view, "only such a bias has a Spec"
         bias = plan.weights.get(operand, view.weight)
         if data.axis is None and not bias.size % weights.scale.size:
-            coarser, steps = self._once(bias_grids, data, weights, bias)
+            coarser, steps = self._once(
+                bias_grids, data, weights, bias, self.target.quantization.power_of_two
+            )
             # MCT leaves a bias float, and so does afe wherever a runtime could round it safely.
             if coarser is not weights or not self.graph.holders or self.graph.ranges is not None:
                 plan.grids[node, 1], plan.grids[operand] = coarser, steps

@@ -46,8 +46,11 @@ def legalize(plan: Plan, target: Target) -> None:
     if not target.rounds_activations:
         return
     if options.barriers:
-        _leave_room_for_biases(plan)
-    if options.unsigned_if_shared:
+        _leave_room_for_biases(plan, options.power_of_two)
+    if options.signed:
+        signed = {grid: grid.signed() for grid in plan.grids.values() if not grid.is_dynamic}
+        plan.grids = {place: signed.get(grid, grid) for place, grid in plan.grids.items()}
+    elif options.unsigned_if_shared:
         plan.grids.update(_unsigned_twins(plan, target))
     if options.barriers:
         is_typed = max(plan.graph.opset, target.format.opset(plan)) >= _TYPED_PAIRS
@@ -121,7 +124,7 @@ def _ahead_of_clips(plan: Plan) -> Iterator[Tensor]:
             yield node.output
 
 
-def _leave_room_for_biases(plan: Plan) -> None:
+def _leave_room_for_biases(plan: Plan, power_of_two: bool) -> None:
     """onnxruntime turns a float bias between Q/DQ pairs into int32 itself, and lets it overflow."""
     for node in plan.graph.nodes_of(*PRODUCTS):
         operand, weights = bias_of(plan.graph, node), plan.grids.get((node, 1))
@@ -142,7 +145,7 @@ def _leave_room_for_biases(plan: Plan) -> None:
         ):
             bias = plan.weights.get(operand, view.weight)
             if bias.extent.finite and not bias.size % weights.scale.size:
-                plan.grids[node, 1], _ = bias_grids(data, weights, bias)
+                plan.grids[node, 1], _ = bias_grids(data, weights, bias, power_of_two)
 
 
 def _separated_inputs(plan: Plan, target: Target) -> Iterator[Operand]:

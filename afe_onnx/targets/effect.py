@@ -9,7 +9,13 @@ from typing import Any
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
-_MEASURING = ("refiners", "operators.follow", "operators.supported", "quantization.all_weights")
+_MEASURING = (
+    "refiners",
+    "operators.follow",
+    "operators.supported",
+    "quantization.all_weights",
+    "quantization.power_of_two",
+)
 _ON_ACTIVATIONS = (
     *("quantization.activations", "quantization.percentile", "quantization.requantize"),
     *("quantization.round_layout", "quantization.convert_holders", "operators.follow"),
@@ -25,6 +31,8 @@ def idle_keys(target: Target) -> list[str]:
         unread += _MEASURING
     elif not target.rounds_activations:
         unread += _ON_ACTIVATIONS
+    if not (form.writes_pairs and target.has_fixed_scales):
+        unread += ("quantization.signed", "quantization.integer_io")
     if not any(precision.needs_blocks for precision in target.precisions):
         unread.append("quantization.block_size")
     if "size_budget" not in target.refiners:

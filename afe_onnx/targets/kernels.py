@@ -34,6 +34,9 @@ class Quantization:
     size_budget: float = 0.0  # the share by which the refiner size_budget may enlarge the weights
     convert_holders: bool = False
     all_weights: bool = False  # a large weight is stored as integers, whatever reads it
+    power_of_two: bool = False  # every scale that afe chooses is one
+    signed: bool = False  # asymmetric grids lie on signed integers too
+    integer_io: bool = False  # the model takes and gives integers
     # These follow `barriers` and `round_layout` unless they are set; read them from `completed`.
     constant_folding: bool | None = None
     unsigned_if_shared: bool | None = None

@@ -65,6 +65,9 @@ class _Widths:
                 self._settle_layer(layer)
             elif not layer and self.layers.groups.passes(node):
                 self._pass_through(node)
+        for tensor in filter(self._is_integer_io, graph.main.outputs):
+            if tensor.is_activation and tensor not in plan.held:
+                self._round(tensor, self._as_output(tensor))
         for place, precision in held_weights(plan):
             if isinstance(place, Tensor):
                 self._round(place, Choice(precision, "it has a holder", "holder"))
@@ -72,6 +75,13 @@ class _Widths:
                 self._read(place, precision)
         settle_halves(plan, self.target)
         plan.warnings += (f"{text} ({n} in all)" for text, n in self.overruled.items())
+
+    def _as_output(self, tensor: Tensor) -> Choice:
+        """An output has the width of the layer that makes it, or else the widest."""
+        own = self.plan.runs_at(tensor.producer) if tensor.producer else None
+        widest = [p for p in self.target.ladder if p.is_integer][-1]
+        precision = own if own and own.is_integer else widest
+        return Choice(precision.activations, "the model gives integers")
 
     def _round(self, tensor: Tensor, choice: Choice) -> None:
         self.plan.tensors[tensor] = choice
@@ -84,8 +94,17 @@ class _Widths:
             return
         if (pinned := self.named.get(tensor)) and self._can_take(tensor, pinned.precision):
             self._round(tensor, pinned._replace(precision=pinned.precision.activations))
+        elif self._is_integer_io(tensor):
+            if not self._round_for_readers(tensor):
+                self._round(tensor, Choice(self.target.lowest, "the model takes integers"))
         elif self.target.quantization.round_layout:
             self._round_for_readers(tensor)
+
+    def _is_integer_io(self, tensor: Tensor) -> bool:
+        graph, target = self.plan.graph, self.target
+        is_asked = target.quantization.integer_io and target.format.writes_pairs
+        is_port = is_asked and (tensor in graph.inputs or tensor in graph.main.outputs)
+        return is_port and self.layers.is_data(tensor) and self._can_take(tensor, target.lowest)
 
     def _can_take(self, tensor: Tensor, precision: Precision) -> bool:
         if precision.is_integer:
