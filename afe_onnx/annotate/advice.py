@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from afe_onnx.analysis.estimate import is_anchored
 from afe_onnx.analysis.quantized import is_quantized
@@ -37,6 +37,14 @@ def advice(plan: Plan, target: Target) -> list[str]:
     found += (
         _unplaced(plan) if target.quantization.all_weights and not is_quantized(plan.graph) else []
     )
+    if refused := Counter(node.op for node in plan.graph.nodes_of(*target.operators.refused)):
+        names = ", ".join(f"{op} ({count})" for op, count in refused.items())
+        found.append(f"the compiler of {target.name} refuses {names}; replace them in the model")
+    if target.format.marks_halves and any(c.precision.is_half for c in plan.nodes.values()):
+        found.append(
+            "the output has both Q/DQ and marks, which is untested: no guide to the compiler shows"
+            " them in one model"
+        )
     is_estimated = plan.graph.ranges is None and OVERFLOW_RULE in target.rules
     is_at_risk = target.lowest is Precision.FLOAT16 and len(high) < len(chosen)
     if is_estimated and is_at_risk and not is_anchored(plan.graph):

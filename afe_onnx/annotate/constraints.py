@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
+from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.linear import WEIGHT_USES, Linear
 from afe_onnx.analysis.operands import bias_of
 from afe_onnx.analysis.ops import BARE_PRODUCTS, LOOKUPS, OPS, PRODUCTS
@@ -35,7 +36,14 @@ def constraints(
     }
     if target.format.has_grids:
         limits |= _without_kernel(graph, target)
-    return Constraints(pins, limits)
+    fused = fused_by_compiler(graph, target)
+    return Constraints(pins, {node: limits[node] for node in limits if node not in fused})
+
+
+def fused_by_compiler(graph: Graph, target: Target) -> Container[Node]:
+    """The members of composites, where a compiler fuses those whatever their operators allow."""
+    form = target.format
+    return graph.fact(composites) if form.marks_halves or form.names_layers else ()
 
 
 def unsupported(graph: Graph, target: Target) -> list[str]:

@@ -8,6 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.annotate.constraints import fused_by_compiler
 from afe_onnx.annotate.kernel_checks import kernel_faults
 from afe_onnx.annotate.overflow import refuse_overflow
 from afe_onnx.errors import TargetError
@@ -35,13 +36,15 @@ def verify(plan: Plan, target: Target) -> None:
 
 def _precisions(plan: Plan, target: Target) -> Iterator[str]:
     limited, ladder = target.operators.allowed, set(target.ladder)
+    fused = fused_by_compiler(plan.graph, target)
     for node, choice in plan.nodes.items():
         if (
             choice.origin in ("schema", "samples", "holder", "model")
             or choice.rank is Rank.INHERITED
         ):
             continue  # the model leaves no choice
-        if choice.precision not in (target.allowed(node.op) if node.op in limited else ladder):
+        is_limited = node.op in limited and node not in fused
+        if choice.precision not in (target.allowed(node.op) if is_limited else ladder):
             precision = choice.precision
             yield f"{node.name!r} is {precision}, but the target has no {node.op} in {precision}"
 

@@ -30,6 +30,7 @@ _MAX_SIDECAR_BYTES = 1 << 30
 # Built-in targets that together cover every format, in the order in which they are tried.
 _ONE_OF_EACH_FORM = (
     "sima",
+    "modalix-qdq",
     "modalix",
     "weights",
     "dynamic",

@@ -20,7 +20,7 @@ IO_KEY = "afe.io_grids"  # in the model's metadata: the grid of each integer inp
 
 
 def with_integer_io(model: Model) -> Model:
-    """The model without the QuantizeLinear of each input and the DequantizeLinear of each output."""
+    """The model without its inputs' QuantizeLinear and its outputs' DequantizeLinear nodes."""
     graph = index_model(model)
     rewrite, grids = Rewrite(graph), {}
     for tensor in (t for t in graph.inputs if t.type == FLOAT32):

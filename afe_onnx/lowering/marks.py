@@ -7,8 +7,9 @@ import json
 from afe_onnx.annotate.lists.names import LAYERS_KEY, recorded_layers
 from afe_onnx.annotate.solvers.marks.existing import BUILD_KEY, existing_marks, recorded_build
 from afe_onnx.annotate.solvers.marks.inherit import InheritSolver
-from afe_onnx.ir.graph import Graph
+from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Constraints, Plan
+from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.lowering.marked import read_marks, roundings_under_marks
@@ -27,11 +28,9 @@ def _solver(graph: Graph, target: Target, constraints: Constraints, keep_io_type
 
 
 def _uses_samples(graph: Graph, target: Target) -> bool:
-    """Whether the target has a plugin's rule.
-
-    Marks hold no scales, so nothing else needs ranges.
-    """
-    return not all(isinstance(rule, str) for rule in target.rules)
+    """Whether a rule could read ranges. Marks hold no scales, so nothing else needs them."""
+    is_measured = "unlike_ranges" in target.rules and not graph.holders
+    return is_measured or not all(isinstance(rule, str) for rule in target.rules)
 
 
 def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
@@ -49,22 +48,28 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
         else:
             rewrite.bypass(node)
     for tensor, precision in marked.items():
-        # A mark in a holder's place takes its scope, so that a list can still name the layer.
-        holder = tensor.producer if tensor.producer in graph.holders else None
-        scope = holder.name.rpartition("/")[0] if holder else ""
-        mark = rewrite.insert(
-            tensor,
-            marks.op,
-            [tensor.name],
-            f"{(holder.inputs[0] if holder else tensor).name}_{precision}",
-            domain=marks.domain,
-            name=f"{scope}/{marks.op}" if scope else "",
-            **{marks.attribute: marks.values.get(precision, str(precision))},
-        )
-        rewrite.redirect(tensor, mark)
-        if element := element_of(tensor.type):
-            rewrite.declare(mark, element, tensor.scope)
+        rewrite.redirect(tensor, add_mark(rewrite, tensor, precision, target))
     _record_unmarked_layers(rewrite, plan)
+
+
+def add_mark(rewrite: Rewrite, tensor: Tensor, precision: Precision, target: Target) -> str:
+    """Put a mark behind a tensor, and return the name of its result."""
+    marks = target.marks
+    # A mark in a holder's place takes its scope, so that a list can still name the layer.
+    holder = tensor.producer if tensor.producer in rewrite.graph.holders else None
+    scope = holder.name.rpartition("/")[0] if holder else ""
+    mark = rewrite.insert(
+        tensor,
+        marks.op,
+        [tensor.name],
+        f"{(holder.inputs[0] if holder else tensor).name}_{precision}",
+        domain=marks.domain,
+        name=f"{scope}/{marks.op}" if scope else "",
+        **{marks.attribute: marks.values.get(precision, str(precision))},
+    )
+    if element := element_of(tensor.type):
+        rewrite.declare(mark, element, tensor.scope)
+    return mark
 
 
 def _record_unmarked_layers(rewrite: Rewrite, plan: Plan) -> None:

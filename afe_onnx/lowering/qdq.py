@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from onnx import TensorProto
@@ -44,12 +45,17 @@ def opset(plan: Plan) -> int:
     return needed
 
 
-def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
-    """Store weights as integers, and put a Q/DQ pair wherever the plan rounds an activation."""
+def write(
+    rewrite: Rewrite, plan: Plan, target: Target, sources: Mapping[Tensor, str] | None = None
+) -> None:
+    """Store weights as integers, and put a Q/DQ pair wherever the plan rounds an activation.
+
+    `sources` are read in place of some tensors.
+    """
     rewrite.drop_holders()
     grids, folds = plan.grids, bool(target.quantization.completed.constant_folding)
     weights, widened = StoredWeights(rewrite, plan, folds), set(plan.widened)
-    writer = _Writer(rewrite, plan, Halves(rewrite, plan), weights)
+    writer = _Writer(rewrite, plan, Halves(rewrite, plan), weights, dict(sources or {}))
     for place in plan.barriers:
         if isinstance(place, Tensor):
             writer.sources[place] = _barrier(rewrite, place, place.name)

@@ -115,6 +115,7 @@ class Format:
     writes_pairs: bool = False  # as Q/DQ nodes, which a runtime's optimizer will rewrite
     has_layers: bool = True  # a line of a list means a whole layer, and not a single node
     names_layers: bool = False  # it states each layer's precision, and not each tensor's
+    marks_halves: bool = False  # a compiler rounds its 16-bit floats, so no schema limits them
     is_plugin: bool = False  # `write` may use a form that `read` does not know
 
     def then(self, lowering: Lowering) -> Format:

@@ -22,7 +22,7 @@ Rule: TypeAlias = Callable[[Graph, "Target"], Iterable[Pin]]
 PluginTransform: TypeAlias = Callable[[Graph], Graph | Rewrite | None]
 PluginRefiner: TypeAlias = Callable[[Any], object]  # it takes a Study
 SolverName = Literal["inherit", "cut", "quantize", "regions", "layerwise"]
-LoweringName = Literal["marks", "casts", "qdq", "encodings", "regions", "layer_map"]
+LoweringName = Literal["marks", "casts", "qdq", "encodings", "regions", "marked_qdq", "layer_map"]
 RuleName = Literal[
     "written_out_norm",
     "exp_into_reduction",
@@ -67,6 +67,7 @@ TransformName = Literal[
     "scale_streams",
     "scale_norms",
     "small_masks",
+    "plain_reshapes",
     "rotate",
     "scale_rows",
 ]
@@ -104,6 +105,7 @@ class Operators:
     allowed: Mapping[str, tuple[Precision, ...]] = field(default_factory=dict)
     rest: Precision | None = None  # of all others on an integer target; by default the highest
     supported: tuple[str, ...] = ()  # if any are listed, a warning names the model's others
+    refused: tuple[str, ...] = ()  # a warning names these
 
 
 @dataclass(frozen=True)

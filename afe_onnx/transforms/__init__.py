@@ -21,6 +21,7 @@ from afe_onnx.transforms.fold_variances import fold_variances
 from afe_onnx.transforms.fuse_gelu import fuse_gelu
 from afe_onnx.transforms.fuse_norms import fuse_norms
 from afe_onnx.transforms.fuse_softmax import fuse_softmax
+from afe_onnx.transforms.plain_reshapes import plain_reshapes
 from afe_onnx.transforms.regions import Region
 from afe_onnx.transforms.rotate import rotate
 from afe_onnx.transforms.scale_norms import scale_norms
@@ -52,6 +53,7 @@ TRANSFORMS: dict[TransformName, Transform] = {
     "scale_streams": Transform(scale_streams, reads_ranges=True),
     "scale_norms": Transform(scale_norms, reads_ranges=True),
     "small_masks": Transform(arithmetic_masks),
+    "plain_reshapes": Transform(plain_reshapes),
     "rotate": Transform(rotate),
     "scale_rows": Transform(scale_rows),
 }

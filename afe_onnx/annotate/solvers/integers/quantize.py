@@ -116,7 +116,10 @@ class QuantizeSolver:
                 is_sound = extent is None or extent.finite
                 if asked.is_integer and self.target.quantization.all_weights and is_sound:
                     stored[layer] = self.target.kernel(layer.op, asked).weights
-                resolver.add([key], Choice(Precision.FLOAT32, fault, "samples", Rank.SCHEMA))
+                exact = (
+                    self.target.highest if self.target.format.marks_halves else Precision.FLOAT32
+                )
+                resolver.add([key], Choice(exact, fault, "samples", Rank.SCHEMA))
             if self.holders:
                 limit = self.limits.get(key)
             if limit:

@@ -171,7 +171,7 @@ class InheritSolver:
     def _target_for_masks(self) -> str | None:
         """The built-in target for the same compiler that keeps masks off integers, if any."""
         for other in map(load_target, built_in()):
-            is_same = other.marks.build and other.marks.domain == self.target.marks.domain
+            is_same = other.solver == "regions" and other.marks.domain == self.target.marks.domain
             if is_same and not self.target.format.is_plugin:
                 return other.name
         return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
-from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.composites.composite import operands
 from afe_onnx.analysis.ops import BARE_PRODUCTS, PRODUCTS
 from afe_onnx.analysis.walks import origin
@@ -47,9 +46,7 @@ class LayerwiseSolver:
         # Each layer's choice before any pin applies, by its site.
         self.starts = dict.fromkeys(chain.from_iterable(self.computing.values()), default)
         self.pins = [*constraints.pins, *self._wide_holders()]
-        # A compiler fuses a composite, so the limits of its members' operators do not apply.
-        members = graph.fact(composites)
-        self.limits = {n: limit for n, limit in constraints.limits.items() if n not in members}
+        self.limits = constraints.limits
 
     def _wide_holders(self) -> Iterator[Pin]:
         """A pin for each holder of over 8 bits. Others get none, so that a rule can raise them."""

@@ -1,0 +1,86 @@
+"""Q/DQ around the integer layers, and a mark on each layer that runs in a 16-bit float."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from afe_onnx.analysis.ops import BARE_PRODUCTS
+from afe_onnx.analysis.walks import upstream
+from afe_onnx.annotate.solvers.marks.existing import BUILD_KEY, existing_marks
+from afe_onnx.ir.graph import Node, Tensor
+from afe_onnx.ir.plan import Choice, Plan
+from afe_onnx.ir.precision import Precision
+from afe_onnx.ir.rewrite import Rewrite
+from afe_onnx.ir.types import FLOAT32
+from afe_onnx.lowering import marks, qdq
+from afe_onnx.lowering.halves import half_roundings, typed_plan
+from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.target import Target
+
+SCALES_KEY = "afe.scales"  # in the model's metadata: marks alone would be read as `regions`
+
+
+def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
+    """The marked layers stay float32 in the file, as the compiler wants them."""
+    marked = {}
+    for tensor, precision in _sites(plan).items():
+        rewrite.import_domain(target.marks.domain, target.marks.version)
+        marked[tensor] = marks.add_mark(rewrite, tensor, precision, target)
+    integers = replace(
+        plan,
+        nodes={node: c for node, c in plan.nodes.items() if not c.precision.is_half},
+        operands={operand: p for operand, p in plan.operands.items() if not p.is_half},
+    )
+    qdq.write(rewrite, integers, target, marked)
+    rewrite.edits.metadata.update({SCALES_KEY: "qdq", BUILD_KEY: str(target.lowest)})
+
+
+def _sites(plan: Plan) -> dict[Tensor, Precision]:
+    """The result of each such layer. A MatMul is an operation apart from the Add of its bias."""
+    return {
+        tensor: choice.precision
+        for node, choice in plan.nodes.items()
+        if choice.precision.is_half and node not in plan.graph.holders
+        for tensor in node.outputs
+        if tensor.uses
+        and tensor.is_activation
+        and (tensor in plan.tensors or node.op in BARE_PRODUCTS)
+    }
+
+
+def read(written: Written, target: Target) -> Reading | None:
+    """The plan that the Q/DQ nodes and the marks state. None for a model in another form."""
+    graph = written.graph
+    if SCALES_KEY not in graph.model.metadata:
+        return None
+    found, reading = existing_marks(graph, target), qdq.read(written, target)
+    plan = reading.plan if reading else typed_plan(graph, target.name)
+
+    def is_in_layer(node: Node) -> bool:
+        own = plan.runs_at(node)
+        is_apart = node in found or node.op == "DequantizeLinear" or node.output.is_static
+        return not (is_apart or node.op in target.operators.layout or (own and own.is_integer))
+
+    for mark, precision in found.items():
+        site, choice = mark.inputs[0], Choice(precision, "", "model")
+        before = site.producer.inputs if site.producer else []
+        ahead = (each for each in upstream(graph, before, is_in_layer) if isinstance(each, Node))
+        layer = {site.producer, *filter(is_in_layer, ahead)}
+        plan.tensors[site] = choice
+        for node in filter(None, layer):
+            plan.nodes[node] = choice
+            plan.operands.update(
+                ((node, index), precision)
+                for index, tensor in enumerate(node.inputs)
+                if tensor.type == FLOAT32 and tensor.producer not in layer
+            )
+    return Reading(plan, half_roundings(plan, target), found)
+
+
+FORMAT = replace(
+    qdq.FORMAT,
+    write=write,
+    read=read,
+    unread_keys=("casts", "marks.build", "fuses_attention"),
+    marks_halves=True,
+)
