@@ -76,7 +76,7 @@ def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]
     weighted = (op for op, row in OPS.items() if row.indices(*WEIGHT_USES) and op not in LOOKUPS)
     for node in graph.nodes_of(*dict.fromkeys([*restricted, *PRODUCTS, *weighted])):
         allowed = target.allowed(node.op)
-        obstacles = {p: _obstacle(graph, node, target, p) for p in allowed if p.is_integer}
+        obstacles = {p: _obstacle(graph, node, target, p) for p in allowed if p.has_grid}
         if what := next(filter(None, obstacles.values()), None):
             left = tuple(p for p in allowed if not obstacles.get(p))
             yield node, Limit(left or (Precision.FLOAT32,), f"{node.op} with {what}")
@@ -86,7 +86,7 @@ def _obstacle(graph: Graph, node: Node, target: Target, precision: Precision) ->
     kernel = target.kernel_of(node, precision)
     if kernel.weights.needs_blocks and not all(w.fits_blocks for w in Linear.all_of(graph, node)):
         return "a weight that is no matrix"
-    has_integer_bias = kernel.bias == "int32" and kernel.inputs.is_integer
+    has_integer_bias = kernel.bias == "int32" and kernel.inputs.has_grid
     if node.op not in BARE_PRODUCTS and has_integer_bias and (operand := bias_of(graph, node)):
         bias = view_of(graph, operand[0].inputs[operand[1]])
         if bias is None or bias.rank != 1 or not bias.weight.extent.finite:

@@ -34,7 +34,7 @@ def weight_bytes_of(plan: Plan) -> WeightBytes:
         total += tensor.weight.nbytes
         for node, index in weight_readers(graph, tensor):
             precision, choice = plan.operands.get((node, index)), plan.nodes.get(node)
-            if (precision and precision.is_integer) or plan.grid((node, index)):
+            if (precision and precision.has_grid) or plan.grid((node, index)):
                 continue
             is_placed = choice is not None and Linear.of(graph, node, index) is not None
             reason = choice.reason if choice and is_placed else f"{node.op} reads it as data"

@@ -24,12 +24,12 @@ def kernel_faults(plan: Plan, target: Target) -> Iterator[str]:
     """A sentence for each type, scheme, axis, range, scale or attribute that a kernel rejects."""
     specs, members = Specs(plan.graph, target), plan.graph.fact(composites)
     for operand, precision in plan.operands.items():
-        grid = plan.grid(operand) if precision.is_integer else None
+        grid = plan.grid(operand) if precision.has_grid else None
         if grid and (fault := _grid_fault(grid, specs.of_operand(operand, plan), target)):
             yield f"{operand[0].name!r} reads {tensor_at(operand).name!r} {fault}"
     for node, (precision, *_) in plan.nodes.items():
         reads = [(node, i) for i in range(len(node.inputs)) if (node, i) in plan.operands]
-        if not precision.is_integer or not (reads or node.op in PRODUCTS):
+        if not precision.has_grid or not (reads or node.op in PRODUCTS):
             continue
         kernel = target.kernel_of(node, precision)
         faults = [_shared_scale(plan, kernel, reads), _bias(plan, node, kernel)]
@@ -75,7 +75,7 @@ def _widths(plan: Plan, node: Node, kernel: Kernel, lower: list[Kernel]) -> Iter
         found = plan.operands.get((node, index))
         is_stored = kernel.reads_weight(node, index) and view_of(plan.graph, tensor) is not None
         wanted = kernel.weights if is_stored else kernel.inputs
-        taken = {wanted if wanted.is_integer else None}
+        taken = {wanted if wanted.has_grid else None}
         if not is_stored and not kernel.requantize:
             taken.update(each.inputs for each in lower)
         if node.op not in PRODUCTS:  # whose kernel may add this operand without rounding it
@@ -90,10 +90,10 @@ def _result(plan: Plan, node: Node, kernel: Kernel, lower: list[Kernel]) -> Iter
     while result not in plan.tensors and len(result.uses) == 1:  # to the end of the fused layer
         result = result.readers[0].output
     choice, extent = plan.tensors.get(result), (plan.graph.ranges or {}).get(result.name)
-    is_free = kernel.float_result or not kernel.result.is_integer
+    is_free = kernel.float_result or not kernel.result.has_grid
     if choice is None or is_free or result.producer in plan.graph.holders:
         return
-    if choice.precision.is_integer:
+    if choice.precision.has_grid:
         fits = choice.precision in {each.result for each in lower}
     else:  # a runtime computes wider layers in float anyway
         fits = kernel.result.bits > 8 or not (extent and extent.finite)

@@ -69,7 +69,7 @@ def _whole_composites(plan: Plan) -> Iterator[str]:
 
 def _grids(plan: Plan) -> Iterator[str]:
     rounded: dict[Place, Precision] = {t: plan.tensors[t].precision for t in plan.held}
-    rounded.update((p, precision) for p, precision in plan.operands.items() if precision.is_integer)
+    rounded.update((p, precision) for p, precision in plan.operands.items() if precision.has_grid)
     for place, precision in rounded.items():
         name, grid = tensor_at(place).name, plan.grid(place)
         if grid is None:

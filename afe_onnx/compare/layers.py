@@ -95,7 +95,7 @@ def _only_magnifies(errors: TensorErrors, node: Node, tensor: Tensor) -> bool:
     is_unchanged = maker is not None and maker.op == node.op
     precision = errors.output.plan.runs_at(errors.planned(node)) or Precision.FLOAT32
     # Beside integers, a 16-bit float rounds too finely to matter.
-    is_top = target.lowest.is_integer and precision is target.highest and not precision.is_integer
+    is_top = target.lowest.has_grid and precision is target.highest and not precision.has_grid
     return is_unchanged and node.op not in _MENDABLE and (precision is Precision.FLOAT32 or is_top)
 
 
@@ -134,7 +134,7 @@ def _explained(precision: Precision | None, choice: Choice | None, target: Targe
         return ""
     if choice.precision is precision:
         return choice.reason
-    if precision is Precision.FLOAT32 and choice.precision.is_integer:
+    if precision is Precision.FLOAT32 and choice.precision.has_grid:
         return "it is not rounded here"
     if target.transforms:  # afe's own choice was made without them, and may be no guide
         return "the model records no reason"

@@ -39,7 +39,7 @@ def _is_too_large(errors: TensorErrors, tensor: Tensor) -> bool:
     """Whether a tensor overflows its own type, or that of a node that reads it."""
     around = [tensor, *(node.output for node in users(tensor))]
     held = (errors.type_of(errors.pairs[t]) for t in around if t in errors.pairs)
-    limit = min((p.largest for p in held if p and not p.is_integer), default=math.inf)
+    limit = min((p.largest for p in held if p and not p.has_grid), default=math.inf)
     return errors.peaks[tensor] > limit and not errors.may_overflow(tensor)
 
 
@@ -64,5 +64,5 @@ def _step_above(target: Target, op: str, now: Precision | None) -> str | None:
     higher = [p for p in ladder[ladder.index(now) + 1 :] if p in steps] if now in ladder else []
     if not higher:
         return None
-    is_implied = higher[0].is_integer and higher[0] is target.precisions[1]
+    is_implied = higher[0].has_grid and higher[0] is target.precisions[1]
     return "" if is_implied else f" {higher[0]}"

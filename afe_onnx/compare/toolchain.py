@@ -107,7 +107,7 @@ def _mismatches(runner: Runner, plan: Plan, target: Target) -> list[Mismatch]:
         if (
             node
             and planned
-            and planned.is_integer
+            and planned.has_grid
             and (target.only_stores(node) or not target.rounds_activations)
         ):
             planned = precision_of(node.output.type)

@@ -61,7 +61,7 @@ def _operands_and_results(plan: Plan, read: Plan) -> Findings:
     nodes = read.graph.fact(nodes_by_name)
     widened = set(plan.widened)
     for (node, index), precision in plan.operands.items():
-        is_stated = node.op in PRODUCTS or (node, index) in widened or not precision.is_integer
+        is_stated = node.op in PRODUCTS or (node, index) in widened or not precision.has_grid
         if node.name in nodes and node.outputs and is_stated:
             found = read.operands.get((nodes[node.name], index), Precision.FLOAT32)
             yield f"{node.inputs[index].name!r}, as {node.name!r} reads it,", precision, found

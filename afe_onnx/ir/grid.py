@@ -1,4 +1,4 @@
-"""Integer grids: the real values scale * (q - zero_point), for the integers q in low..high."""
+"""Grids: the real values scale * (q - zero_point), for each q of a small type in low..high."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from afe_onnx.ir.precision import Precision
-from afe_onnx.ir.weight import CHUNK, Array, ConvertedWeight, Weight
+from afe_onnx.ir.weight import CHUNK, Array, ConvertedWeight, Weight, dtype_of
 
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
@@ -28,12 +28,18 @@ class Grid:
     table: Array | None = None  # where only some of the integers may be used
     block: int = 0  # if set, each run of this many values along `axis` has its own scale
     is_dynamic: bool = False  # each run computes a scale and a zero point in place of these
+    minifloat: Precision | None = None  # if set, q takes the values of this float type
 
     @staticmethod
     def symmetric(peak: Array | float, high: int, axis: int | None = None) -> Grid:
         """The grid from -peak to peak, on the integers -high..high."""
         scale = _usable(np.asarray(peak, np.float64) / high)
         return Grid(scale, np.zeros(scale.shape, np.int64), -high, high, axis)
+
+    @staticmethod
+    def of_minifloat(peak: Array | float, precision: Precision, axis: int | None = None) -> Grid:
+        """The grid from -peak to peak, on the values of a small float type."""
+        return replace(Grid.symmetric(peak, int(precision.largest), axis), minifloat=precision)
 
     @staticmethod
     def spanning(
@@ -48,12 +54,12 @@ class Grid:
     @property
     def bits(self) -> int:
         """How many bits its integers need."""
-        return (self.high - self.low).bit_length()
+        return self.minifloat.bits if self.minifloat else (self.high - self.low).bit_length()
 
     @property
     def precision(self) -> Precision:
         """The narrowest precision that stores it. A bias is wider than any."""
-        return Precision.integer(self.bits, bool(self.block))
+        return self.minifloat or Precision.integer(self.bits, bool(self.block))
 
     @property
     def storage_bits(self) -> int:
@@ -70,13 +76,15 @@ class Grid:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The numpy type of its integers in memory, where each takes at least a byte."""
+        if self.minifloat:
+            return dtype_of(self.element)
         is_signed = self.low < 0 or self.storage_bits == 32
         return np.dtype(f"{'i' if is_signed else 'u'}{max(self.storage_bits // 8, 1)}")
 
     @property
     def fills_storage(self) -> bool:
         """Whether it uses every value of its storage type."""
-        return self.high - self.low + 1 == 1 << self.storage_bits
+        return bool(self.minifloat) or self.high - self.low + 1 == 1 << self.storage_bits
 
     @property
     def limits(self) -> tuple[Array, Array]:
@@ -104,10 +112,16 @@ class Grid:
         moved = np.rint(self.zero_point * (self.scale / scale) + spare).astype(np.int64)
         return replace(self, scale=scale, zero_point=np.where(is_inner, moved, self.zero_point))
 
+    def nearest(self, steps: Array) -> Array:
+        """Each number rounded to an integer, or to the small float type."""
+        if self.minifloat:
+            return steps.clip(self.low, self.high).astype(self.dtype).astype(steps.dtype)
+        return np.asarray(np.rint(steps))
+
     def round(self, values: Array) -> Array:
         """Each value moved to the nearest on the grid, which must have a single scale."""
         least, most = self.limits
-        return np.asarray(np.rint(np.clip(values, least, most) / self.scale) * self.scale)
+        return np.asarray(self.nearest(np.clip(values, least, most) / self.scale) * self.scale)
 
     def real(self, steps: Weight) -> Weight:
         """The float32 values that a weight's integers stand for."""
@@ -145,7 +159,7 @@ class Grid:
             return np.asarray(self.table[nearest] + zero_point)
         if self.bits > 16:  # float32 cannot hold every such integer
             steps = steps.astype(np.float64)
-        return np.asarray(np.clip(np.rint(steps) + zero_point, self.low, self.high))
+        return np.asarray(np.clip(self.nearest(steps) + zero_point, self.low, self.high))
 
     def _for_each(self, count: int, start: int, weight: Weight) -> tuple[Array, Array]:
         """The scale and the zero point of each of `count` values of a weight, from `start` on."""

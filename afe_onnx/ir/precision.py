@@ -17,6 +17,7 @@ class Precision(StrEnum):
 
     INT4 = "int4"
     INT8 = "int8"
+    FLOAT8 = "float8"  # E4M3
     W8A16 = "w8a16"
     INT16 = "int16"
     BFLOAT16 = "bfloat16"
@@ -32,6 +33,11 @@ class Precision(StrEnum):
     def is_integer(self) -> bool:
         """Whether it is an integer precision."""
         return _FACTS[self].smallest == 1
+
+    @cached_property
+    def has_grid(self) -> bool:
+        """Whether its values need a scale: those of an integer type, and of an 8-bit float."""
+        return bool(_FACTS[self].opset)
 
     @cached_property
     def is_half(self) -> bool:
@@ -80,7 +86,7 @@ class Precision(StrEnum):
 
     @cached_property
     def opset(self) -> int:
-        """The first opset in which DequantizeLinear reads it."""
+        """The first opset in which DequantizeLinear reads it; 0 if none does."""
         return _FACTS[self].opset
 
     @staticmethod
@@ -104,6 +110,7 @@ class _Facts(NamedTuple):
 _FACTS = {
     Precision.INT4: _Facts(TensorProto.INT4, 4, 7, 1, TensorProto.UINT4, 21),
     Precision.INT8: _Facts(TensorProto.INT8, 8, 127, 1, TensorProto.UINT8, 10),
+    Precision.FLOAT8: _Facts(TensorProto.FLOAT8E4M3FN, 8, 448, 2.0**-6, opset=19),
     Precision.W8A16: _Facts(TensorProto.INT16, 16, 32767, 1, TensorProto.UINT16, 21),
     Precision.INT16: _Facts(TensorProto.INT16, 16, 32767, 1, TensorProto.UINT16, 21),
     Precision.BFLOAT16: _Facts(TensorProto.BFLOAT16, 16, (2 - 2**-7) * 2.0**127, 2.0**-126),

@@ -32,11 +32,18 @@ class Spec(NamedTuple):
     tensors: tuple[Tensor, ...]  # that give the scale; for FIXED, the holder's result
     axis: int | None = None  # of the stored weight
     block: int = 0  # how many values along that axis share a scale, if not all across it
+    minifloat: Precision | None = None  # the small float type, where it is not stored as integers
+
+    @staticmethod
+    def of(precision: Precision, scheme: Scheme, source: ScaleSource, *tensors: Tensor) -> Spec:
+        """With one scale in all."""
+        minifloat = None if precision.is_integer else precision
+        return Spec(precision.bits, scheme, source, tensors, minifloat=minifloat)
 
     @property
     def precision(self) -> Precision:
         """The type in which it is stored."""
-        return Precision.integer(self.bits, bool(self.block))
+        return self.minifloat or Precision.integer(self.bits, bool(self.block))
 
     @property
     def key(self) -> Hashable:

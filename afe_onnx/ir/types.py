@@ -14,7 +14,7 @@ FLOAT32 = "tensor(float)"
 _NAMES = {number: name.lower() for name, number in TensorProto.DataType.items() if number}
 _NUMBERS = {name: number for number, name in _NAMES.items()}
 _CONTAINERS = {"sequence_type": "seq", "optional_type": "optional"}
-_FLOATS = {p.element: p for p in Precision if not p.is_integer}
+_FLOATS = {p.element: p for p in Precision if not p.has_grid}
 _TENSOR = re.compile(r"((?:seq\(|optional\()*tensor\()(\w+)(\)+)")
 
 

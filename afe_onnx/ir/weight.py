@@ -17,15 +17,18 @@ Array = NDArray[Any]
 
 CHUNK = 1 << 18  # values; a chunk and its conversion stay in the processor's cache
 _FEW = 1024  # values
+_SMALL_FLOATS: dict[int, Any] = {  # for which older releases of onnx say float32
+    TensorProto.BFLOAT16: ml_dtypes.bfloat16,
+    TensorProto.FLOAT8E4M3FN: ml_dtypes.float8_e4m3fn,
+}
 _BITS_IN_NAME = {"FLOAT4": 4, "FLOAT6": 6, "FLOAT8": 8, "INT4": 4, "INT2": 2}
 
 
 @cache
 def dtype_of(element: int) -> np.dtype[Any]:
     """The numpy type of an ONNX element type."""
-    is_bfloat16 = element == TensorProto.BFLOAT16  # for which older releases of onnx say float32
     dtype: np.dtype[Any] = np.dtype(
-        ml_dtypes.bfloat16 if is_bfloat16 else helper.tensor_dtype_to_np_dtype(element)
+        _SMALL_FLOATS.get(element) or helper.tensor_dtype_to_np_dtype(element)
     )
     return dtype
 

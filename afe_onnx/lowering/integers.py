@@ -51,21 +51,34 @@ def integer_format(
 
 
 def _fault(target: Target) -> str | None:
-    for precision in filter(lambda p: p.is_integer, target.precisions):
+    for precision in filter(lambda p: p.has_grid, target.precisions):
         kernel = target.usual_kernel(precision)
         if kernel.dynamic and not target.format.writes_pairs:
             return "kernels: only Q/DQ nodes can compute a scale at run time; leave `dynamic` out"
         if target.quantization.power_of_two and (kernel.dynamic or kernel.weights.needs_blocks):
             return "quantization.power_of_two: it needs fixed scales, and 8 bits or more"
+        if not precision.is_integer and (fault := _minifloat_fault(target, precision)):
+            return fault
         if coarse := next((p for p in (kernel.inputs, kernel.result) if p.needs_blocks), None):
             return f"precisions: {coarse} is for weights alone; extend the target weights"
-    if not target.lowest.is_integer or sum(p.is_half for p in target.precisions) > 1:
+    if not target.lowest.has_grid or sum(p.is_half for p in target.precisions) > 1:
         return "precisions: quantization needs an integer type, and may add floats"
     for op in () if target.rounds_activations else (*PRODUCTS, *LOOKUPS):
-        kernels = (target.kernel(op, p) for p in target.precisions if p.is_integer)
-        if any(kernel.inputs.is_integer or kernel.result.is_integer for kernel in kernels):
+        kernels = (target.kernel(op, p) for p in target.precisions if p.has_grid)
+        if any(kernel.inputs.has_grid or kernel.result.has_grid for kernel in kernels):
             return f"kernels: where MatMul reads floats, give {op} float inputs and a float result"
     return None
+
+
+def _minifloat_fault(target: Target, precision: Precision) -> str | None:
+    kernel, options = target.usual_kernel(precision), target.quantization
+    schemes = {kernel.input_scheme, kernel.weight_scheme}
+    is_plain = schemes == {"symmetric"} and kernel.bias == "float" and not options.barriers
+    is_alone = sum(each.has_grid for each in target.precisions) == 1
+    is_new = (target.normalize.min_opset or 0) >= precision.opset
+    if is_plain and is_alone and is_new and target.format.writes_pairs and not kernel.dynamic:
+        return None
+    return f"precisions: {precision} needs the settings of the target fp8; extend that"
 
 
 def _solver(graph: Graph, target: Target, constraints: Constraints, keep_io_types: bool) -> Solver:
@@ -83,7 +96,7 @@ def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph
     if target.usual_kernel(target.lowest).dynamic:  # no kernel adds a float bias to a Gemm
         graph = with_gemms_split(graph)
     # With no float to keep a mask in, the mask must fit a grid.
-    return arithmetic_masks(graph) if target.highest.is_integer else graph, []
+    return arithmetic_masks(graph) if target.highest.has_grid else graph, []
 
 
 def _uses_samples(graph: Graph, target: Target) -> bool:
@@ -159,7 +172,7 @@ def _of_layer(
 ) -> Precision | None:
     kernel = target.kernel_of(node, target.lowest)
     weights = [p for index, p in widths.items() if kernel.reads_weight(node, index)]
-    if weights and not kernel.inputs.is_integer:
+    if weights and not kernel.inputs.has_grid:
         return weights[0]
     if not widths or len(widths) < count:
         return None
@@ -171,7 +184,7 @@ def _of_layer(
             else next(iter(weights), None)
         )
     returns_floats = kernel.float_result
-    is_narrow = {*widths.values()} == {Precision.INT8}
-    if is_narrow and (returns_floats or result is Precision.INT8):
-        return Precision.INT8
+    first, *others = set(widths.values())
+    if first.bits == 8 and not others and (returns_floats or result is first):
+        return first
     return target.fit(Precision.W8A16) if weights == [Precision.INT8] else Precision.INT16

@@ -59,7 +59,7 @@ def roundings_under_marks(plan: Plan, target: Target) -> Roundings:
             continue
         if precision.is_half:
             found[site] = precision
-        elif precision.is_integer and (grid := grids.of_tensor(site, precision)):
+        elif precision.has_grid and (grid := grids.of_tensor(site, precision)):
             found[site] = grid
     return found
 
@@ -107,7 +107,7 @@ def _of_layers(
             continue
         if precision.is_half:
             found[place] = precision
-        elif precision.is_integer and (grid := grid_of(tensor, precision)):
+        elif precision.has_grid and (grid := grid_of(tensor, precision)):
             found[place] = grid
     return found
 
@@ -144,4 +144,4 @@ def _on_holders_grids(
             site = site.readers[0].output
         if (choice := plan.tensors.get(site)) and choice.precision is not Precision.FLOAT32:
             precision = choice.precision
-            yield site, grids.of_holder(node, precision) if precision.is_integer else precision
+            yield site, grids.of_holder(node, precision) if precision.has_grid else precision

@@ -59,7 +59,7 @@ def read(written: Written, target: Target) -> Reading | None:
     def is_in_layer(node: Node) -> bool:
         own = plan.runs_at(node)
         is_apart = node in found or node.op == "DequantizeLinear" or node.output.is_static
-        return not (is_apart or node.op in target.operators.layout or (own and own.is_integer))
+        return not (is_apart or node.op in target.operators.layout or (own and own.has_grid))
 
     for mark, precision in found.items():
         site, choice = mark.inputs[0], Choice(precision, "", "model")

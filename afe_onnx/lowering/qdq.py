@@ -225,6 +225,8 @@ def read(written: Written, target: Target) -> Reading | None:
             tensor = origin(tensor, lambda step: step.op in ("Cast", "Mul", "Sub", "Transpose"))
         element = element_of((node.inputs[0] if node else tensor).type)
         is_stored = not isinstance(place, Tensor) and tensor.is_static
+        if node and element == Precision.FLOAT8.element:
+            return Precision.FLOAT8
         is_integer = element and not TensorProto.DataType.Name(element).count("FLOAT")
         if not is_integer or not (node or is_stored):
             return None

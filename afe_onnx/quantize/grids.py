@@ -180,6 +180,8 @@ def _made(graph: Graph, make: Callable[..., Any], *arguments: object) -> Any:
 
 def _data_grid(spec: Spec, extent: Extent) -> Grid:
     """One scale for a whole tensor."""
+    if spec.minifloat:
+        return Grid.of_minifloat(extent.peak, spec.minifloat)
     if spec.scheme == "asymmetric":
         return Grid.spanning(extent.low, extent.high, spec.precision.steps)
     # The peak maps to 127, and QuantizeLinear saturates at -128.

@@ -68,7 +68,7 @@ def _round_before_clips(plan: Plan, slack: float) -> None:
         inner, result, precision = node.inputs[0], node.output, plan.runs_at(node)
         if len(result.uses) == 1 and result.readers[0] in plan.graph.holders:
             result = result.readers[0].output
-        grid = plan.grids.get(result) if precision and precision.is_integer else None
+        grid = plan.grids.get(result) if precision and precision.has_grid else None
         if grid is None or inner in plan.tensors or (node, 0) in plan.operands:
             continue
         low = 0.0 if node.op == "Relu" else node.attribute("min", scalar(node.input(1)))
@@ -92,7 +92,7 @@ def _without_kernel(plan: Plan) -> Iterator[Operand]:
         if node.op in LOOKUPS:
             has_kernel = spec.axis is not None or node.output in plan.grids
         elif layer and layer.fits_blocks and spec.axis is not None:
-            has_kernel = precision is not None and precision.is_integer
+            has_kernel = precision is not None and precision.has_grid
         else:
             has_kernel = has_data or node.op not in OPS or not layer
         if not has_kernel:

@@ -15,7 +15,7 @@ def share_scales(plan: Plan, target: Target) -> None:
     replaced: dict[Spec, Spec] = {}
     own: dict[Place, Spec] = {}
     for node, (precision, *_) in plan.nodes.items():
-        kernel = target.kernel(node.op, precision) if precision.is_integer else None
+        kernel = target.kernel(node.op, precision) if precision.has_grid else None
         if kernel is None or not kernel.shares_scale:
             continue
         operands = [(node, i) for i in range(len(node.inputs)) if (node, i) in plan.operands]
@@ -23,7 +23,7 @@ def share_scales(plan: Plan, target: Target) -> None:
         if not operands or not results:
             continue
         tensors = (*map(tensor_at, operands), *results)
-        shared = Spec(kernel.result.bits, kernel.input_scheme, ScaleSource.SHARED, tensors)
+        shared = Spec.of(kernel.result, kernel.input_scheme, ScaleSource.SHARED, *tensors)
         replaced.update((plan.specs[result], shared) for result in results)
         for operand in operands:
             own[operand], tensor = shared, tensor_at(operand)
@@ -47,5 +47,5 @@ def _is_free(tensor: Tensor, plan: Plan, target: Target) -> bool:
     if node is None or tensor not in plan.specs or len(tensor.uses) > 1:
         return False
     precision = plan.runs_at(node)
-    is_bound = precision and precision.is_integer and target.kernel(node.op, precision).shares_scale
+    is_bound = precision and precision.has_grid and target.kernel(node.op, precision).shares_scale
     return not (is_bound or node in plan.graph.holders or node.op in target.operators.layout)

@@ -33,12 +33,12 @@ class Specs:
         for site in plan.held:
             plan.specs[site] = self.of_tensor(site, plan.tensors[site].precision, plan.specs)
         for operand, precision in plan.operands.items():
-            if precision.is_integer:
+            if precision.has_grid:
                 plan.specs[operand] = self.of_operand(operand, plan, plan.specs)
                 self._keep_rows_on_table(operand, plan)
         share_scales(plan, self.target)
         for node, choice in plan.nodes.items():
-            if choice.precision.is_integer and (bias := self._integer_bias(node, plan)):
+            if choice.precision.has_grid and (bias := self._integer_bias(node, plan)):
                 plan.specs[bias] = Spec(
                     _BIAS_BITS, "symmetric", ScaleSource.DERIVED, (node.output,)
                 )
@@ -61,7 +61,7 @@ class Specs:
             if node in self.graph.holders:
                 return self.of_holder(node, precision)
             current = before
-        return Spec(precision.bits, scheme, ScaleSource.MEASURED, (tensor,))
+        return Spec.of(precision, scheme, ScaleSource.MEASURED, tensor)
 
     def of_holder(self, node: Node, precision: Precision | None = None) -> Spec:
         """An MCT holder's own grid, or its range at another precision."""
@@ -75,9 +75,7 @@ class Specs:
         """How a node's kernel reads one of its inputs, at the width that the plan gives it."""
         node, tensor, precision = operand[0], tensor_at(operand), plan.operands[operand]
         runs_at = plan.runs_at(node)
-        kernel = self.target.kernel_of(
-            node, runs_at if runs_at and runs_at.is_integer else precision
-        )
+        kernel = self.target.kernel_of(node, runs_at if runs_at and runs_at.has_grid else precision)
         view, scheme = view_of(self.graph, tensor), kernel.scheme_at(*operand)
         holder = self.holder_before(tensor) if tensor.is_static else None
         if holder and keeps_grid(operand, self.target):
@@ -85,9 +83,9 @@ class Specs:
         if view and kernel.reads_weight(*operand):
             return self.of_weight(operand, view, kernel, precision)
         if view:
-            return Spec(precision.bits, scheme, ScaleSource.MEASURED, (view.tensor,))
+            return Spec.of(precision, scheme, ScaleSource.MEASURED, view.tensor)
         if kernel.dynamic:
-            return Spec(precision.bits, "asymmetric", ScaleSource.DYNAMIC, (tensor,))
+            return Spec.of(precision, "asymmetric", ScaleSource.DYNAMIC, tensor)
         return self.of_tensor(tensor, precision, known, scheme)
 
     def of_weight(self, operand: Operand, view: View, kernel: Kernel, precision: Precision) -> Spec:
@@ -95,11 +93,12 @@ class Specs:
         node, options = operand[0], self.target.quantization
         axes = axes_of(*operand, view.rank)
         axis = channel_axis(*operand, view) if kernel.has_channel_scales(node) else None
-        if axes and kernel.has_channel_scales(node) and not kernel.inputs.is_integer:
+        if axes and kernel.has_channel_scales(node) and not kernel.inputs.has_grid:
             axis = view.stored_axis(axes.outputs)  # no integer kernel limits it
         if node.op in LOOKUPS and axis is None:  # its rows are activations
-            return Spec(precision.bits, kernel.input_scheme, ScaleSource.MEASURED, (view.tensor,))
-        spec = Spec(precision.bits, kernel.weight_scheme, ScaleSource.STORED, (view.tensor,), axis)
+            return Spec.of(precision, kernel.input_scheme, ScaleSource.MEASURED, view.tensor)
+        spec = Spec.of(precision, kernel.weight_scheme, ScaleSource.STORED, view.tensor)
+        spec = spec._replace(axis=axis)
         if axes and precision.needs_blocks:
             return spec._replace(axis=view.stored_axis(axes.inputs), block=options.block_size)
         is_stack = view.rank > 2 and node.op not in (*CONVOLUTIONS, *LOOKUPS)

@@ -17,7 +17,9 @@ def weight_grid(spec: Spec) -> Grid:
     """From the least to the greatest value, of each channel or each block of the Spec."""
     view = stored_view(spec)
     least, most = _extents(view, spec) if spec.block else _channel_extents(view, spec.axis)
-    if spec.scheme == "symmetric":
+    if spec.minifloat:
+        grid = Grid.of_minifloat(np.maximum(-least, most), spec.minifloat, spec.axis)
+    elif spec.scheme == "symmetric":
         grid = Grid.symmetric(np.maximum(-least, most), 2 ** (spec.bits - 1) - 1, spec.axis)
     else:
         grid = Grid.spanning(least, most, 2**spec.bits - 1, spec.axis)

@@ -224,7 +224,7 @@ def _range_axis(peaks: list[float], used: list[Precision]) -> Axis:
     """A log scale. It spans FP16's limits where those matter, and otherwise fits the peaks."""
     half = Precision.FLOAT16
     is_near_limit = max(peaks, default=0) > half.largest / 100
-    if half in used and (is_near_limit or not any(precision.is_integer for precision in used)):
+    if half in used and (is_near_limit or not any(precision.has_grid for precision in used)):
         low, high = _FP16_DECADES
         guides = {"float16 max": half.largest, "float16 min": half.smallest, "1": 1.0}
     else:

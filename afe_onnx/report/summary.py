@@ -24,7 +24,7 @@ def summary(job: Job, plan: Plan) -> Row:
     """The counts that describe a plan. They are keys of `afe inspect --json`."""
     graph, target = plan.graph, job.target
     products = [n for n in own_products(graph) if n.output.type != "tensor(double)"]
-    if target.lowest.is_integer and not target.rounds_activations:  # it rounds weights only
+    if target.lowest.has_grid and not target.rounds_activations:  # it rounds weights only
         products = list(filter(_has_weight, products))
     low = [n for n in products if plan.runs_at(n) is target.lowest and not target.only_stores(n)]
     is_rounded = target.format.has_grids and not is_quantized(graph)

@@ -27,7 +27,7 @@ _GRID_INPUTS = (TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.FLOAT, TensorP
 _NO_GRID = [np.zeros((), np.float32)] * 3 + [np.zeros((), np.uint16)]
 
 _DYNAMIC = Precision.INT8
-Kind = Precision | None  # a 16-bit float, _DYNAMIC for a scale of each run, or None for any grid
+Kind = Precision | None  # a float type, _DYNAMIC for a scale of each run, or None for integers
 
 
 Step = tuple[str, list[str], dict[str, Any]]  # an operator, its other inputs, its attributes
@@ -37,7 +37,8 @@ def _steps(kind: Kind, grid: list[str]) -> list[Step]:
     if kind is _DYNAMIC:
         return [("DynamicQuantizeLinear", [], {}), ("DequantizeLinear", [], {})]
     if kind:
-        return [("Cast", [], {"to": kind.element}), ("Cast", [], {"to": TensorProto.FLOAT})]
+        casts: list[Step] = [("Cast", [], {"to": to}) for to in (kind.element, TensorProto.FLOAT)]
+        return [("Div", grid[2:3], {}), *casts, ("Mul", grid[2:3], {})] if grid else casts
     bounds, scaling, contrib = grid[:2], grid[2:], {"domain": CONTRIB}  # these take 16 bits
     return [
         ("Clip", bounds, {}),
@@ -47,8 +48,8 @@ def _steps(kind: Kind, grid: list[str]) -> list[Step]:
 
 
 def _kind(rounding: Rounding) -> Kind:
-    if isinstance(rounding, Grid) and rounding.is_dynamic:
-        return _DYNAMIC
+    if isinstance(rounding, Grid):
+        return _DYNAMIC if rounding.is_dynamic else rounding.minifloat
     return rounding if isinstance(rounding, Precision) else None
 
 
@@ -162,7 +163,7 @@ class Simulation:
         else:
             self._switches[place, kind] = names = [self._input(TensorProto.BOOL, [])]
             source = self._value(place)
-            if kind is None:
+            if kind is None or (kind.has_grid and not kind.is_integer):
                 rewrite.import_domain(CONTRIB, 1)
                 names += (self._input(element, []) for element in _GRID_INPUTS)
             steps = _steps(kind, names[1:])

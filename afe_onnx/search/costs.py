@@ -31,7 +31,7 @@ class Costs:
     def __init__(self, scorer: CandidateScorer) -> None:
         self._scorer, self._problem = scorer, scorer.problem
         target = self._problem.target
-        self._is_weights_only = target.lowest.is_integer and not target.rounds_activations
+        self._is_weights_only = target.lowest.has_grid and not target.rounds_activations
         self._all_macs = sum(self._problem.macs.values()) or 1
         self._at_start = self._by_node(frozenset())
         self.start = self.of(frozenset())

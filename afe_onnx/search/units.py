@@ -74,7 +74,7 @@ def _steps(
 
 def _anchor(node: Node, start: Precision, target: Target) -> Precision | None:
     """The line that keeps a layer low. A kernel that returns floats needs none."""
-    has_kernel = target.format.has_grids and start.is_integer
+    has_kernel = target.format.has_grids and start.has_grid
     return None if has_kernel and target.kernel(node.op, start).float_result else start
 
 

@@ -93,7 +93,7 @@ class Kernel:
 
     def reads_weight(self, node: Node, index: int) -> bool:
         """Whether it takes an input as a weight. Other constants are rounded as data is."""
-        is_left = index in row_of(node.op).indices(Use.LEFT_FACTOR) and not self.inputs.is_integer
+        is_left = index in row_of(node.op).indices(Use.LEFT_FACTOR) and not self.inputs.has_grid
         return is_weight(node, index) or (is_left and node.inputs[index].is_static)
 
     def obstacle(self, node: Node) -> str | None:

@@ -202,6 +202,8 @@ class Target:
         for op, allowed in self.operators.allowed.items():
             if not allowed or not set(allowed) <= set(self.ladder):
                 return f"operators.allowed.{op}: choose from {', '.join(self.ladder)}"
+        if Precision.FLOAT8 in precisions and not self.format.has_grids:
+            return "precisions: float8 needs scales; extend the target fp8"
         if self.operators.rest not in (None, *self.ladder):
             return f"operators.rest: choose from {', '.join(self.ladder)}"
         for row in self.kernels:
@@ -262,7 +264,7 @@ class Target:
 
     def kernels_up_to(self, node: Node, precision: Precision) -> list[Kernel]:
         """A node's kernels from the lowest. Each takes the widths of those below."""
-        lower = (p for p in self.ladder if p.is_integer and p.bits <= precision.bits)
+        lower = (p for p in self.ladder if p.has_grid and p.bits <= precision.bits)
         return [self.kernel_of(node, each) for each in lower]
 
     def only_stores(self, node: Node) -> bool:
@@ -273,7 +275,7 @@ class Target:
     @cached_property
     def _stored_operands(self) -> dict[str, tuple[int, ...]]:
         options, operators = self.quantization, self.operators
-        rounds_all = options.round_layout or (operators.rest or self.highest).is_integer
+        rounds_all = options.round_layout or (operators.rest or self.highest).has_grid
         if rounds_all or not options.all_weights or not self.format.has_grids:
             return {}
         classed = {*operators.low, *operators.follow, *LOOKUPS}
@@ -286,7 +288,7 @@ class Target:
     @cached_property
     def rounds_activations(self) -> bool:
         """Whether its lowest kernels take integer activations, and not only integer weights."""
-        return self.usual_kernel(self.lowest).inputs.is_integer
+        return self.usual_kernel(self.lowest).inputs.has_grid
 
     @property
     def has_fixed_scales(self) -> bool:

@@ -1,15 +1,20 @@
 """The target tensorrt, held to NVIDIA's guide to explicit quantization. TensorRT is not run."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from onnx import TensorProto
 
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.conformance.departures import departures
-from tests.helpers import EXPORTS, MCT, annotated, nodes, normal, parse, weights
-from tests.networks import IMAGES, dequantized, network, networks
+from afe_onnx.search.search import search_list
+from afe_onnx.targets.registry import load_target
+from tests.helpers import EXPORTS, MCT, annotated, mlp, nodes, normal, parse, run, weights
+from tests.networks import IMAGES, dequantized, network, networks, sqnr
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+TARGETS = ("tensorrt", "fp8")
 
 
 def check_rules(output):
@@ -91,6 +96,44 @@ def test_a_table_stays_float():
         parse(text, table=normal(600, 512)), "tensorrt", data={"ids": np.arange(3)}
     )
     assert not nodes(result.to_proto(), "DequantizeLinear")
+
+
+def test_fp8_rounds_to_the_values_of_e4m3():
+    model = network("y = MatMul(x, matrix)")
+    result = annotate_model(model, "fp8", data=IMAGES)
+    output = result.to_proto()
+    assert {t.data_type for t in output.graph.initializer} == {TensorProto.FLOAT8E4M3FN, 1}
+
+    def rounded(values, peak):
+        scale = np.float32(peak / 448)
+        return (values / scale).astype(ml_dtypes.float8_e4m3fn).astype("f") * scale
+
+    x, matrix = IMAGES[0]["x"], weights(model)["matrix"]
+    peak = max(abs(feeds["x"]).max() for feeds in IMAGES)
+    expected = rounded(x, peak) @ rounded(matrix, abs(matrix).max(0))
+    np.testing.assert_allclose(run(output, IMAGES[0])[0], expected, atol=1e-5)
+    assert compare_models(model, output, IMAGES[0], target="fp8").sqnr_db == pytest.approx(
+        sqnr(x @ matrix, expected), abs=0.01
+    )
+
+
+@settings(max_examples=20)
+@given(networks())
+def test_fp8_has_its_pairs_where_tensorrt_has(model):
+    int8, fp8 = (annotate_model(model, load_target(t, plain=True), data=IMAGES) for t in TARGETS)
+    assert quantized(fp8.to_proto()) == quantized(int8.to_proto()) and departures(fp8) == []
+
+
+def test_fp8_is_refined_and_searched():
+    model, data = mlp(64), {"x": normal(256, 1, 8) @ normal(8, 64)}
+    data = [{"x": rows} for rows in data["x"].reshape(16, 16, 64)]
+    plain, full = (
+        annotate_model(model, load_target("fp8", plain=plain), data=data) for plain in (True, False)
+    )
+    scores = [compare_models(model, each, data).sqnr_db for each in (plain, full)]
+    assert scores[1] > scores[0] + 1
+    found = search_list(model, "fp8", data, scores[1] + 1)
+    assert found.reached and 0 < found.share < 1
 
 
 def test_an_output_with_float16_and_no_integers_obeys_its_plan():

@@ -27,7 +27,7 @@ MAX_LINE = 4096  # for one request; a line may hold many
 Promote = str | os.PathLike[str] | Iterable[str]
 
 _PRECISION = r"(?:(?:u?int|i|b?float|bfp?|fp?)[-_ ]?)?\d{1,2}(?:[.,]0+)?(?:[-_ ]?bits?)?|half|float"
-_PRECISION += r"|[wa]\d{1,2}[aw]\d{1,2}"
+_PRECISION += r"|[wa]\d{1,2}[aw]\d{1,2}|e4m3"
 _IS_PRECISION = re.compile(_PRECISION, re.IGNORECASE).fullmatch
 _TRAILING_PRECISION = re.compile(rf"[\s,;:=|][\"']?({_PRECISION})[\"']?$", re.IGNORECASE)
 _HAS_REGEX = re.compile(r"(?:[^,;\t]*(?:&|after:|before:) *)?re:").match  # it may hold commas

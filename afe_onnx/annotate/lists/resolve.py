@@ -21,7 +21,12 @@ from afe_onnx.targets.target import Target
 _SUGGESTED_ERRORS = 20  # looking for near names is slow
 _SPELLINGS = {
     **{p.replace("int", s): p for s in ("i", "int", "uint") for p in Precision if "int" in p},
-    **{f"{p}{bits}": Precision(f"float{bits}") for p in ("f", "fp", "float") for bits in (16, 32)},
+    **{
+        f"{p}{bits}": Precision(f"float{bits}")
+        for p in ("f", "fp", "float")
+        for bits in (8, 16, 32)
+    },
+    "e4m3": Precision.FLOAT8,
     **dict.fromkeys(("bf16", "bfp16", "bfloat16"), Precision.BFLOAT16),
     **dict.fromkeys(("w8a16", "a16w8"), Precision.W8A16),
     "w8a8": Precision.INT8,
@@ -136,7 +141,7 @@ def _precision(written: str | None, target: Target) -> Precision:
     word = re.sub(r"[-_ ]|[.,]0+|bits?$", "", written.strip().lower())
     if word.isdigit():
         fitting = [p for p in target.precisions if str(p.bits) == word]
-        fitting = [p for p in fitting if p.is_integer][-1:] or fitting
+        fitting = [p for p in fitting if p.has_grid][-1:] or fitting
     else:
         fitting = [p for p in target.ladder if p is _SPELLINGS.get(word)]
         if not fitting and _SPELLINGS.get(word) is Precision.W8A16 and target.format.has_grids:

@@ -24,7 +24,7 @@ Sizes = dict[Tensor, float]
 def constant_out_of_range(graph: Graph, target: Target) -> Iterator[Pin]:
     """Keep float32 after a constant that overflows or vanishes, until values are in range again."""
     low = target.lowest
-    if low.is_integer:
+    if low.has_grid:
         return
     for tensor, size in _notable_sizes(graph, low).items():
         if _is_out_of_range(size, low):

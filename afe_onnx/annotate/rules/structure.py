@@ -71,7 +71,7 @@ def _only_shifts(node: Node) -> bool:
 
 def tiny_guard(graph: Graph, target: Target) -> Iterator[Pin]:
     """Keep a tiny epsilon in float32: rounded to zero, it would not guard its Div or Log."""
-    tiny = target.lowest.smallest if not target.lowest.is_integer else Precision.FLOAT16.smallest
+    tiny = target.lowest.smallest if not target.lowest.has_grid else Precision.FLOAT16.smallest
 
     def is_guard(node: Node) -> bool:
         bounds = [scalar(tensor) for tensor in node.inputs if tensor.is_static and tensor.name]

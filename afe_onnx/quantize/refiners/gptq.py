@@ -56,7 +56,8 @@ def _learn(study: Study, node: Node, matrix: Matrix, rows: InputRows) -> None:
     spec = plan.specs[node, 1]
     grid = Grids(plan.graph, study.target).of(spec)
     data = plan.grid((node, 0)) if (node, 0) in plan.operands else None
-    if data and not data.is_dynamic and not _weights_matter(data, rows.fitted, weight, grid):
+    is_even = data and not data.is_dynamic and not data.minifloat
+    if data and is_even and not _weights_matter(data, rows.fitted, weight, grid):
         return
     try:
         feedback = rows.derived[Feedback] = rows.derived.get(Feedback) or Feedback(rows.fitted)
@@ -69,7 +70,7 @@ def _learn(study: Study, node: Node, matrix: Matrix, rows: InputRows) -> None:
         matrix.on(weight, grid).error(rows.held_back),
     )
     if refined.relative < nearest.relative:
-        integers = ShelvedWeight(study.shelf, matrix.as_stored(steps))
+        integers = ShelvedWeight(study.shelf, grid.element, matrix.as_stored(steps))
         study.found.weights[spec.key] = RefinedWeight(integers, own)
     if spec.precision is study.target.lowest:
         study.errors[name] = min(refined, nearest)
@@ -128,7 +129,7 @@ class Feedback:
             for row, aim, share in zip(range(start, stop), aims, shares, strict=True):
                 block = blocks[row]
                 aim += share[start:row] @ weight[start:row]
-                np.rint(aim / scale[block], out=aim)
+                aim[:] = grid.nearest(aim / scale[block])
                 np.minimum(np.maximum(aim, lows[block], out=aim), highs[block], out=steps[row])
                 weight[row] -= steps[row] * scale[block]
         return np.asarray(steps + zero_point[blocks] if zero_point.any() else steps)

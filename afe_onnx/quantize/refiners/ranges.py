@@ -32,7 +32,9 @@ def mse_ranges(study: Study) -> None:
     if study.target.quantization.percentile is not None:  # which is the user's word on ranges
         return
     specs = (s for s in study.plan.specs.values() if s.source is ScaleSource.MEASURED)
-    for tensor in dict.fromkeys(spec.tensors[0] for spec in specs if spec.bits == 8):
+    for tensor in dict.fromkeys(
+        spec.tensors[0] for spec in specs if spec.precision is Precision.INT8
+    ):
         extent = None if tensor in study.estimated else (graph.ranges or {}).get(tensor.name)
         if (
             tensor.is_activation

@@ -24,7 +24,7 @@ class Demands:
 
     def kernel(self, layer: Layer | None) -> Kernel | None:
         """A layer's kernel; None if it runs in a float."""
-        if layer is None or not (precision := self.choices[layer].precision).is_integer:
+        if layer is None or not (precision := self.choices[layer].precision).has_grid:
             return None
         return self.target.kernel_of(layer.head, precision)
 
@@ -58,7 +58,7 @@ class Demands:
         is_asked = all(request.rank is Rank.USER for request in requests)
         if not is_asked or least.precision.bits <= own.precision.bits:
             return own
-        precision = least.precision.activations if least.precision.is_integer else Precision.FLOAT32
+        precision = least.precision.activations if least.precision.has_grid else Precision.FLOAT32
         return least._replace(
             precision=precision, reason="the promote list raises all of its readers"
         )

@@ -33,7 +33,7 @@ def settle_halves(plan: Plan, target: Target) -> None:
             results = [node.outputs[index] for index in sorted(bound.outputs)]
         for tensor in results:
             old = plan.tensors.get(tensor)
-            if tensor.is_activation and not (old and old.precision.is_integer):
+            if tensor.is_activation and not (old and old.precision.has_grid):
                 plan.tensors[tensor] = choice
 
 

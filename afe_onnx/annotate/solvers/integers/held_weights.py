@@ -33,6 +33,6 @@ def held_weights(plan: Plan) -> Iterator[tuple[Place, Precision]]:
             continue
         for operand in reads(node.output, lambda n: n.op in _VIEWS and view_of(graph, n.output)):
             choice = plan.nodes.get(operand[0])
-            is_float = choice and not choice.precision.is_integer and choice.rank is Rank.USER
+            is_float = choice and not choice.precision.has_grid and choice.rank is Rank.USER
             if not is_float and operand not in plan.operands:
                 yield operand, holder.precision

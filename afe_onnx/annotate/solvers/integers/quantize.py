@@ -114,7 +114,7 @@ class QuantizeSolver:
                 asked = self.target.fit(winner.precision, layer.op)
                 extent = (self.graph.ranges or {}).get(layer.sites[0].name)
                 is_sound = extent is None or extent.finite
-                if asked.is_integer and self.target.quantization.all_weights and is_sound:
+                if asked.has_grid and self.target.quantization.all_weights and is_sound:
                     stored[layer] = self.target.kernel(layer.op, asked).weights
                 exact = (
                     self.target.highest if self.target.format.marks_halves else Precision.FLOAT32
@@ -125,9 +125,9 @@ class QuantizeSolver:
             if limit:
                 resolver.restrict(key, limit)
             choices[layer] = choice = resolver.winners[key]
-            if choice.precision.is_integer:
+            if choice.precision.has_grid:
                 kernel = self.target.kernel_of(layer.head, choice.precision)
-                if kernel.result.is_integer and not kernel.float_result:
+                if kernel.result.has_grid and not kernel.float_result:
                     on_integers.update(layer.sites)
         for tensor in list(resolver.winners):
             # A pin on a layout operator, which belongs to no layer.
@@ -164,7 +164,7 @@ class QuantizeSolver:
         if follows and all(self.all.origin(tensor) in on_integers for _, tensor in signals(node)):
             return Choice(target.lowest, "all of its inputs are integers")
         rest = target.operators.rest or target.highest
-        if rest.is_integer:
+        if rest.has_grid:
             return Choice(rest, f"{target.name} runs all other operators in {rest}", "target")
         if not target.rounds_activations:
             return Choice(rest, "it is no matrix product, and no large table", "target")
@@ -172,7 +172,7 @@ class QuantizeSolver:
 
     def _switches(self, plan: Plan) -> Iterator[Switch]:
         for node, own in plan.nodes.items():
-            is_stored = own.precision.is_integer and self.target.only_stores(node)
+            is_stored = own.precision.has_grid and self.target.only_stores(node)
             runs_at = Precision.FLOAT32 if is_stored else own.precision.activations
             for tensor in node.inputs:
                 choice = plan.tensors.get(tensor)

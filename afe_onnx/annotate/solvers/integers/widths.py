@@ -79,13 +79,13 @@ class _Widths:
     def _as_output(self, tensor: Tensor) -> Choice:
         """An output has the width of the layer that makes it, or else the widest."""
         own = self.plan.runs_at(tensor.producer) if tensor.producer else None
-        widest = [p for p in self.target.ladder if p.is_integer][-1]
-        precision = own if own and own.is_integer else widest
+        widest = [p for p in self.target.ladder if p.has_grid][-1]
+        precision = own if own and own.has_grid else widest
         return Choice(precision.activations, "the model gives integers")
 
     def _round(self, tensor: Tensor, choice: Choice) -> None:
         self.plan.tensors[tensor] = choice
-        if choice.precision.is_integer:
+        if choice.precision.has_grid:
             self.plan.held.append(tensor)
 
     def _settle_source(self, tensor: Tensor) -> None:
@@ -107,12 +107,12 @@ class _Widths:
         return is_port and self.layers.is_data(tensor) and self._can_take(tensor, target.lowest)
 
     def _can_take(self, tensor: Tensor, precision: Precision) -> bool:
-        if precision.is_integer:
+        if precision.has_grid:
             return self.target.has_fixed_scales and self.layers.has_range(tensor)
         return True
 
     def _round_for_readers(self, tensor: Tensor) -> bool:
-        wanted = [width for width in self.demands.widths(tensor) if width.is_integer]
+        wanted = [width for width in self.demands.widths(tensor) if width.has_grid]
         if wanted and self.layers.has_range(tensor):
             self._round(tensor, Choice(max(wanted, key=_bits), "its readers take integers"))
         return tensor in self.plan.tensors
@@ -172,7 +172,7 @@ class _Widths:
             if not (self.target.quantization.round_layout and self._round_for_readers(site)):
                 self.plan.tensors[site] = self.choices[layer]
         elif (
-            not kernel.result.is_integer
+            not kernel.result.has_grid
             or not self._needs_rounding(site, kernel, asked)
             or not self.layers.has_range(site)
         ):
@@ -228,7 +228,7 @@ class _Widths:
         may_narrow = asked.requantize and (
             not self.layers.is_held or self.choices[layer].rank is Rank.USER
         )
-        if not may_narrow and any(p.is_integer and p.bits > asked.inputs.bits for p in made):
+        if not may_narrow and any(p.has_grid and p.bits > asked.inputs.bits for p in made):
             self._widen(layer, "it reads a 16-bit tensor")
         elif layer.operands and not all(self._can_give(asked, site) for site in layer.sites):
             self._widen(layer, "its result needs more than 8 bits")
@@ -253,7 +253,7 @@ class _Widths:
             self._read(operand, wanted)
 
     def _read(self, operand: Operand, precision: Precision) -> None:
-        if not precision.is_integer:
+        if not precision.has_grid:
             return
         self.plan.operands[operand] = precision
         if view := view_of(self.plan.graph, tensor_at(operand)):

@@ -156,7 +156,7 @@ class InheritSolver:
         if self.holders or not any(graph.nodes_of("Softmax", "Exp", *ATTENTIONS)):
             return []
         choices = filter(None, map(plan.tensors.get, graph.fact(masks).masked))
-        narrow = [choice.precision for choice in choices if choice.precision.is_integer]
+        narrow = [choice.precision for choice in choices if choice.precision.has_grid]
         if not narrow:
             return []
         other = self._target_for_masks

@@ -144,7 +144,7 @@ class LayerwiseSolver:
         """
         for node in self.graph.nodes_of(*PRODUCTS):
             precision, sites = plan.runs_at(node), self.computing.get(node)
-            if not (precision and precision.is_integer and sites):
+            if not (precision and precision.has_grid and sites):
                 continue
             site, readers = sites[0], self.site_of(sites[0]).readers
             is_bias = [r.op for r in readers] == ["Add"] and len(operands(readers[0])) == 1
@@ -153,7 +153,7 @@ class LayerwiseSolver:
                     yield site
                 site = self.computing[readers[0]][0]
             wanted = [plan.runs_at(reader) for reader in self.site_of(site).readers]
-            is_read_as_float = all(each and not each.is_integer for each in wanted)
+            is_read_as_float = all(each and not each.has_grid for each in wanted)
             if is_read_as_float and self.target.kernel(node.op, precision).float_result:
                 yield site
 
