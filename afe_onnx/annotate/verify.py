@@ -21,7 +21,11 @@ def verify(plan: Plan, target: Target) -> None:
     """Raises a TargetError if the target could not run the plan as it stands."""
     checks = [_precisions(plan, target)]
     if target.format.has_grids:
-        checks += [_grids(plan), kernel_faults(plan, target)]
+        checks += [
+            _grids(plan),
+            kernel_faults(plan, target),
+            _types(plan.floats) if plan.floats else iter(()),
+        ]
     elif target.format.has_layers:
         checks.append(_whole_composites(plan))
     else:

@@ -43,7 +43,8 @@ def converted(weight: Weight, precision: Precision, limit: float | None = None) 
             values = np.where(np.isinf(values), values, np.clip(values, -limit, limit))
         if is_bulk and precision is Precision.FLOAT16 and not guards:
             return np.asarray(_half_caster().run(None, {"x": values})[0])
-        result = values.astype(dtype)
+        with np.errstate(over="ignore"):  # a simulation must see the infinity
+            result = values.astype(dtype)
         if guards and least and np.count_nonzero(result) != np.count_nonzero(values):
             vanished = (result == 0) & (values != 0)
             result[vanished] = np.copysign(least, values[vanished]).astype(dtype)

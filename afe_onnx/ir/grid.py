@@ -112,6 +112,14 @@ class Grid:
         moved = np.rint(self.zero_point * (self.scale / scale) + spare).astype(np.int64)
         return replace(self, scale=scale, zero_point=np.where(is_inner, moved, self.zero_point))
 
+    def with_scales_in(self, half: Precision) -> Grid:
+        """The finest grid that covers this one with scales in a 16-bit float, where they fit."""
+        with np.errstate(over="ignore"):
+            near = self.scale.astype(dtype_of(half.element))
+        above = np.where(near < self.scale, near.view(np.uint16) + 1, near.view(np.uint16))
+        scale = above.astype(np.uint16).view(near.dtype).astype(np.float32)
+        return replace(self, scale=np.where(np.isfinite(scale), scale, self.scale))
+
     def nearest(self, steps: Array) -> Array:
         """Each number rounded to an integer, or to the small float type."""
         if self.minifloat:

@@ -117,6 +117,7 @@ class Plan:
     own_pairs: list[Operand] = field(default_factory=list)  # that share their Q/DQ with no other
     limits: dict[Tensor, float] = field(default_factory=dict)  # constants are clamped to these
     layers: dict[str, Tensor] = field(default_factory=dict)  # MCT layers that the list named
+    floats: Plan | None = None  # the float types around the Q/DQ pairs, unless all are float32
 
     def precision(self, name: str) -> Precision | None:
         """The precision of the node of this name, or else of the tensor; None if it has none."""
@@ -155,6 +156,7 @@ class Plan:
             name: listed(getattr(self, name))
             for name in ("held", "barriers", "widened", "integer_lstms", "own_pairs")
         }
+        parts["floats"] = self.floats and self.floats.carried_to(graph)
         return Plan(graph, self.target, switches=switches, warnings=self.warnings, **parts)
 
     def to_json(self) -> str:

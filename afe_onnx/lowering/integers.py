@@ -12,6 +12,7 @@ from afe_onnx.frontend.dequantize import with_weights_dequantized
 from afe_onnx.frontend.fold import folded
 from afe_onnx.frontend.gemms import with_gemms_split
 from afe_onnx.frontend.mct import has_activation_holders
+from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.frontend.weights import (
     with_carried_weights_hoisted,
     with_equal_weights_shared,
@@ -27,6 +28,7 @@ from afe_onnx.targets.target import Target
 from afe_onnx.transforms.arithmetic_masks import arithmetic_masks
 
 Width = Callable[[Place], Precision | None]  # the integers that an output rounds a place to
+HALF_PAIRS_OPSET = 19  # from which Q/DQ nodes take 16-bit floats
 _ADDED = ("DequantizeLinear", "QuantizeLinear")
 
 
@@ -92,6 +94,8 @@ def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph
     graph = with_carried_weights_hoisted(with_sparse_weights_dense(graph))
     if target.rounds_activations:
         graph = in_float32(with_weights_dequantized(graph))
+    if target.half_around_pairs and may_raise_opset:
+        graph = with_opset_from(graph, HALF_PAIRS_OPSET)
     graph = with_equal_weights_shared(folded(graph))
     if target.usual_kernel(target.lowest).dynamic:  # no kernel adds a float bias to a Gemm
         graph = with_gemms_split(graph)
@@ -129,7 +133,7 @@ def _account(plan: Plan, target: Target) -> Account:
 
 
 def _roundings(plan: Plan, target: Target) -> Roundings:
-    found = half_roundings(plan, target)
+    found = half_roundings(plan.floats or plan, target)
     found.update(plan.grids)
     for operand, weight in plan.weights.items():
         found[operand] = Refined(weight, plan.grids.get(operand))

@@ -11,6 +11,7 @@ from afe_onnx.analysis.ops import INTEGER_PRODUCTS, LOOKUPS
 from afe_onnx.analysis.quantized import DEQUANTIZED, dequantizer
 from afe_onnx.analysis.walks import origin
 from afe_onnx.ir.constants import View, view_of
+from afe_onnx.ir.floats import converted
 from afe_onnx.ir.graph import Operand, Scope, Tensor
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Plan, tensor_at
@@ -18,7 +19,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, element_of, precision_of
 from afe_onnx.ir.weight import ArrayWeight, Weight, bits_of
-from afe_onnx.lowering import integers
+from afe_onnx.lowering import casts, integers
 from afe_onnx.lowering.halves import Halves
 from afe_onnx.lowering.weights import StoredWeights
 from afe_onnx.targets.format import Reading, Written
@@ -27,7 +28,7 @@ from afe_onnx.targets.target import Target
 
 def opset(plan: Plan) -> int:
     """The opset needed: 10 for Q/DQ, 11 for a Clip, 13 for axes, 19 for FP16, 21 for int4/16."""
-    needed = 0
+    needed = integers.HALF_PAIRS_OPSET if plan.floats else 0
     widened = set(plan.widened)  # a Cast and a Mul need next to nothing
     for place, grid in plan.grids.items():
         if place in widened or (not isinstance(place, Tensor) and place[0] in plan.integer_lstms):
@@ -41,7 +42,7 @@ def opset(plan: Plan) -> int:
             0 if grid.fills_storage and not grid.is_dynamic else 11,
         )
         if tensor_at(place).type != FLOAT32 and tensor_at(place).is_static:
-            needed = max(needed, 19)
+            needed = max(needed, integers.HALF_PAIRS_OPSET)
     return needed
 
 
@@ -55,6 +56,10 @@ def write(
     rewrite.drop_holders()
     grids, folds = plan.grids, bool(target.quantization.completed.constant_folding)
     weights, widened = StoredWeights(rewrite, plan, folds), set(plan.widened)
+    if plan.floats:
+        casts.write(rewrite, plan.floats, target)
+        _write_among_casts(rewrite, plan, plan.floats, weights)
+        return
     writer = _Writer(rewrite, plan, Halves(rewrite, plan), weights, dict(sources or {}))
     for place in plan.barriers:
         if isinstance(place, Tensor):
@@ -87,6 +92,20 @@ def write(
         weights.write_lstm(node)
 
 
+def _write_among_casts(rewrite: Rewrite, plan: Plan, floats: Plan, weights: StoredWeights) -> None:
+    """Each pair stands behind any Cast, and works in the float type of its reader."""
+    none = Halves(rewrite, Plan(plan.graph, plan.target))
+    writers = {p: _Writer(rewrite, plan, none, weights, element=p.element) for p in Precision}
+    for place in sorted(plan.grids, key=lambda place: not isinstance(place, Tensor)):
+        for operand in place.uses if isinstance(place, Tensor) else [place]:
+            writer = writers[floats.operands.get(operand, Precision.FLOAT32)]
+            writer.round_as_read(operand, plan.grids[place])
+    for operand in (operand for operand in plan.weights if operand not in plan.grids):
+        bias = converted(plan.weights[operand], floats.operands[operand])
+        name = rewrite.add_weight(f"{tensor_at(operand).name}_corrected", bias, operand[0].scope)
+        rewrite.rewire(operand, name)
+
+
 def _barrier(rewrite: Rewrite, after: Tensor, source: str) -> str:
     """A Sum of one input computes nothing, and no optimizer looks through it."""
     return rewrite.insert(after, "Sum", [source], f"{after.name}_barrier")
@@ -104,6 +123,7 @@ class _Writer:
     halves: Halves
     weights: StoredWeights
     sources: dict[Tensor, str] = field(default_factory=dict)  # read in place of a tensor
+    element: int = 0  # the float type of its pairs, if not that of the tensors in the graph
     _names: dict[tuple[object, ...], str] = field(default_factory=dict)
     _parameters: dict[tuple[Grid, Scope | None], list[str]] = field(default_factory=dict)
 
@@ -132,6 +152,16 @@ class _Writer:
             anchor = _anchor(tensor, node.scope) if tensor in self.plan.grids else tensor
             name = self._pair(anchor, self.value(tensor, anchor.scope), grid, node.scope)
             self.rewrite.rewire(operand, name)
+
+    def round_as_read(self, operand: Operand, grid: Grid) -> None:
+        """Round whatever an operand reads by now."""
+        tensor, scope = tensor_at(operand), operand[0].scope
+        if view := view_of(self.rewrite.graph, tensor):
+            name = self._weight(view, self.plan.weights.get(operand, view.weight), grid, scope)
+        else:
+            name = self._pair(_anchor(tensor, scope), self.rewrite.reads(operand), grid, scope)
+        self.rewrite.retype(name, self.element)
+        self.rewrite.rewire(operand, name)
 
     def round_again(self, operand: Operand) -> None:
         """Give one reader a pair of its own, on the grid that its input already lies on."""
@@ -184,7 +214,7 @@ class _Writer:
         # A runtime's optimizer finds a weight and its scales only in the reader's own subgraph.
         original = self.rewrite.graph.tensors[tensor.name]
         home = tensor.scope if original.is_static else None
-        element = element_of(original.type) if original.weight else TensorProto.FLOAT
+        element = self.element or element_of(original.type if original.weight else FLOAT32)
         if (grid, home) not in self._parameters:
             self._parameters[grid, home] = [
                 self._store(tensor, "scale", ArrayWeight(element, grid.scale), home),

@@ -66,8 +66,10 @@ class Grids:
             assert holder, "a holder makes it"
             return self._of_holder(holder, spec)
         grid = self._chosen(spec)
-        is_bound = self.target.quantization.power_of_two
-        return self._once(Grid.on_powers_of_two, grid) if is_bound else grid
+        if self.target.quantization.power_of_two:
+            grid = self._once(Grid.on_powers_of_two, grid)
+        half = self.target.half_around_pairs
+        return self._once(Grid.with_scales_in, grid, half) if half else grid
 
     def _chosen(self, spec: Spec) -> Grid:
         tensor = spec.tensors[0]

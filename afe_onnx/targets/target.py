@@ -301,6 +301,16 @@ class Target:
         return self.format.writes_pairs and bool(self.quantization.completed.constant_folding)
 
     @property
+    def half_around_pairs(self) -> Precision | None:
+        """The 16-bit float that its Q/DQ nodes take and give, where the rest runs in that."""
+        rest, kernel = self.operators.rest, self.usual_kernel(self.lowest)
+        is_asked = rest and rest.is_half and self.highest is Precision.FLOAT32
+        is_plain = self.format.writes_pairs and not self.quantization.barriers
+        has_floats = kernel.bias == "float" and not kernel.result.has_grid
+        is_possible = is_plain and has_floats and self.has_fixed_scales and not self.widens_weights
+        return rest if is_asked and is_possible else None
+
+    @property
     def learning_steps(self) -> list[str]:
         """Its steps that use more of the samples than each tensor's range. `plain` omits them."""
         steps: tuple[object, ...] = (*self.transforms, *self.refiners, *self.rules)

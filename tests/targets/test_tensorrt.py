@@ -4,13 +4,25 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from onnx import TensorProto
 
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.conformance.departures import departures
 from afe_onnx.search.search import search_list
 from afe_onnx.targets.registry import load_target
-from tests.helpers import EXPORTS, MCT, annotated, mlp, nodes, normal, parse, run, weights
+from tests.helpers import (
+    EXPORTS,
+    MCT,
+    annotated,
+    check_valid,
+    mlp,
+    nodes,
+    normal,
+    parse,
+    run,
+    weights,
+)
 from tests.networks import IMAGES, dequantized, network, networks, sqnr
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -140,3 +152,47 @@ def test_an_output_with_float16_and_no_integers_obeys_its_plan():
     result = annotate_model(network("y = Conv(x, point)"), "tensorrt", ["y float16"], IMAGES)
     assert [node.op_type for node in nodes(result.to_proto())] == ["Cast", "Conv", "Cast"]
     assert departures(result) == []
+
+
+HALF_REST = load_target("tensorrt", settings=["operators.rest=float16"])
+
+
+def test_fp16_around_the_pairs_needs_a_cast_at_each_end_alone():
+    model = network("m = MatMul(x, matrix) a = Add(m, bias) s = Softmax(a) y = MatMul(s, matrix)")
+    result = annotate_model(model, HALF_REST, data=IMAGES)
+    output = result.to_proto()
+    assert len(nodes(output, "Cast")) == 2 and len(nodes(output, "QuantizeLinear")) == 2
+    assert {values.dtype.name for values in weights(output).values()} == {"int8", "float16"}
+    scale = weights(output)[nodes(output, "QuantizeLinear")[0].input[1]]
+    assert scale == result.plan.grid((result.plan.graph.tensors["m"].producer, 0)).scale
+    assert (result.plan.precision("m"), result.plan.precision("s")) == ("int8", "float16")
+
+
+def test_the_rules_of_fp16_apply_around_the_pairs():
+    model = network(
+        "m = MatMul(x, huge) y = Mul(m, tiny)", huge=normal(4, 4) * 1e6, tiny=np.float32(1e-3)
+    )
+    result = annotate_model(model, HALF_REST, data=IMAGES)
+    assert (result.plan.precision("m"), result.plan.precision("y")) == ("int8", "float32")
+    assert compare_models(model, result, IMAGES).sqnr_db > 30
+
+
+@settings(max_examples=40)
+@given(networks(), st.sampled_from(TARGETS), st.data())
+def test_any_network_and_list_with_fp16_around_the_pairs(model, name, data):
+    target = load_target(name, settings=["operators.rest=float16"])
+    names = st.sampled_from(["x", *(node.name for node in model.graph.node)])
+    lines = st.tuples(names, st.sampled_from(target.precisions)).map(" ".join)
+    lines = data.draw(st.lists(lines, max_size=2))
+    result = annotate_model(model, target, lines, IMAGES)
+    check_valid(result.to_proto())
+    assert departures(result) == []
+    usual = compare_models(model, annotate_model(model, name, lines, IMAGES), IMAGES).sqnr_db
+    assert compare_models(model, result, IMAGES).sqnr_db > min(usual - 6, 40)
+
+
+def test_a_resize_with_an_empty_roi_in_fp16():
+    constants = {"roi": np.zeros(0, "f"), "twice": np.float32([1, 1, 2, 2])}
+    model = network("a = Conv(x, point) y = Resize(a, roi, twice)", 12, "1,4,8,8", **constants)
+    output = annotated(model, "tensorrt", ["y float16"], data=IMAGES)
+    assert sqnr(run(model, IMAGES[0])[0], run(output, IMAGES[0])[0]) > 30

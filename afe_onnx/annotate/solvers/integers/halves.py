@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from afe_onnx.annotate.constraints import constraints
+from afe_onnx.annotate.rules import RULES
+from afe_onnx.annotate.solvers.casts.cut import CutSolver
 from afe_onnx.annotate.solvers.legality import binding, type_attribute
-from afe_onnx.ir.graph import Node, Operand
-from afe_onnx.ir.plan import Choice, Plan, Rank
+from afe_onnx.ir.graph import Graph, Node, Operand
+from afe_onnx.ir.plan import Choice, Pin, Plan, Rank
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import FLOAT32
+from afe_onnx.targets.registry import load_target
 from afe_onnx.targets.target import Target
 
 
 def settle_halves(plan: Plan, target: Target) -> None:
     """Give such a node's operands and results its type, or keep it in float32 if it has none."""
+    if (half := target.half_around_pairs) and not plan.graph.holders:
+        _settle_by_cut(plan, plan.graph.fact(_cut_solver, half, target.name))
+        return
     for node, choice in plan.nodes.items():
         if not choice.precision.is_half or node in plan.graph.holders:
             continue
@@ -43,3 +51,30 @@ def _entering(plan: Plan, node: Node) -> Iterator[Operand]:
         is_inner = tensor.is_activation and tensor.producer and tensor not in plan.tensors
         if tensor.type == FLOAT32 and not is_inner:
             yield node, index
+
+
+def _cut_solver(graph: Graph, half: Precision, name: str) -> CutSolver:
+    target = replace(load_target("fp16" if half is Precision.FLOAT16 else "bf16"), name=name)
+    return CutSolver(graph, target, constraints(graph, target))
+
+
+def _settle_by_cut(plan: Plan, solver: CutSolver) -> None:
+    """Every node gets the float type that it would have in a 16-bit model, an integer one too.
+
+    The rules for that type replace the built-in ones that have only kept a layer off integers.
+    """
+    plan.floats = floats = solver.solve(
+        Pin(node, choice)
+        for node, choice in plan.nodes.items()
+        if not choice.precision.has_grid and node in solver.typed.nodes
+        if choice.rank is Rank.USER or (choice.rank is Rank.RULE and choice.origin not in RULES)
+    )
+    for node, choice in plan.nodes.items():
+        if not choice.precision.has_grid:
+            unchanged = Choice(Precision.FLOAT32, "it keeps its types", "schema", Rank.SCHEMA)
+            plan.nodes[node] = floats.nodes.get(node, unchanged)
+    for tensor, choice in plan.tensors.items():
+        if not choice.precision.has_grid:
+            plan.tensors[tensor] = floats.tensors.get(tensor, choice)
+    plan.limits = floats.limits
+    plan.warnings += floats.warnings
