@@ -139,8 +139,9 @@ class Plan:
         nodes = graph.fact(nodes_by_name)
 
         def twin(key: Any) -> Any:
-            if isinstance(key, tuple):
-                return (nodes[key[0].name], key[1]) if key[0].name in nodes else None
+            if isinstance(key, tuple):  # another opset may leave an empty input out
+                node = nodes.get(key[0].name)
+                return (node, key[1]) if node and node.input(key[1]).name else None
             return (nodes if isinstance(key, Node) else graph.tensors).get(key.name)
 
         def carried(table: dict[Any, Any]) -> dict[Any, Any]:
