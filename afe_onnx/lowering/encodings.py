@@ -1,4 +1,4 @@
-"""The float model, and its grids as an AIMET encodings file of version 1.0.0.
+"""The float model, and its grids as an AIMET encodings file of version 1.0.0 or 0.6.1.
 
 A float32 tensor has no entry: AIMET refuses any float entry but one of 16 bits.
 """
@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,11 @@ from afe_onnx.targets.format import Reading, Written
 from afe_onnx.targets.target import Target
 
 SUFFIX = ".encodings"
-VERSION = "1.0.0"
+_OLD_VERSION = "0.6.1"  # it maps each name to a list, with an entry for each channel
 DIGEST_KEY = "afe.encodings"  # in the model's metadata; it ties the model to its file
 ACTIVATIONS, PARAMETERS = "activation_encodings", "param_encodings"
 
+Entry = dict[str, Any]
 Encoding = Grid | Precision  # the latter is float16
 
 
@@ -41,7 +43,7 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> dict[str, str]:
     rewrite.drop_holders()
     carriers = _Carriers(rewrite, plan, target).assign()
     final = rewrite.final_namer()
-    sections: dict[str, list[dict[str, object]]] = {ACTIVATIONS: [], PARAMETERS: []}
+    sections: dict[str, list[Entry]] = {ACTIVATIONS: [], PARAMETERS: []}
     for (tensor, rounding), name in carriers.items():
         sections[PARAMETERS if tensor.weight else ACTIVATIONS].append(_entry(final(name), rounding))
     options = target.quantization
@@ -54,7 +56,9 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> dict[str, str]:
         "per_channel_quantization": options.per_channel,
         "quant_scheme": f"post_training_{'tf' if is_min_max else 'percentile'}",
     }
-    document = {"version": VERSION, **sections, "quantizer_args": arguments}
+    version = options.encodings_version
+    entries = {k: _by_name(v) if version == _OLD_VERSION else v for k, v in sections.items()}
+    document = {"version": version, **entries, "quantizer_args": arguments}
     text = json.dumps(document, indent=1) + "\n"
     rewrite.edits.metadata[DIGEST_KEY] = _digest(document)
     return {SUFFIX: text}
@@ -125,7 +129,7 @@ class _Carriers:
         return False
 
 
-def _entry(name: str, grid: Encoding) -> dict[str, object]:
+def _entry(name: str, grid: Encoding) -> Entry:
     """One entry of the file, where a real value is scale * (q + offset), with q in 0..2^bw - 1."""
     if isinstance(grid, Precision):
         return {"name": name, "enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": grid.bits}
@@ -143,6 +147,35 @@ def _entry(name: str, grid: Encoding) -> dict[str, object]:
     }
 
 
+def _by_name(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """A section in the older format."""
+
+    def channels(entry: Entry) -> Iterator[Entry]:
+        head = {"bitwidth": entry["bw"], "dtype": entry["dtype"].lower()}
+        if "scale" not in entry:
+            yield head
+        for scale, offset in zip(entry.get("scale", ()), entry.get("offset", ()), strict=True):
+            ends = {"min": scale * offset, "max": scale * (offset + 2 ** entry["bw"] - 1)}
+            yield (
+                head
+                | ends
+                | {"is_symmetric": str(entry["is_sym"]), "scale": scale, "offset": offset}
+            )
+
+    return {entry["name"]: list(channels(entry)) for entry in entries}
+
+
+def _as_list(section: dict[str, list[Entry]]) -> Iterator[Entry]:
+    """A section of the older format in the newer one."""
+    for name, channels in section.items():
+        first = channels[0]
+        entry = {"name": name, "bw": first["bitwidth"], "dtype": str(first["dtype"]).upper()}
+        if entry["dtype"] == "INT":
+            entry["is_sym"] = first["is_symmetric"] == "True"
+            entry |= {key: [channel[key] for channel in channels] for key in ("scale", "offset")}
+        yield entry
+
+
 def read(written: Written, target: Target) -> Reading | None:
     """The roundings that the file beside a model asks for. None if it is in another form."""
     graph, text = written.graph, written.sidecars.get(SUFFIX)
@@ -157,7 +190,7 @@ def read(written: Written, target: Target) -> Reading | None:
     except (ValueError, KeyError, TypeError, IndexError, OverflowError) as error:
         raise ModelError(
             f"the {SUFFIX} file does not fit its model ({first_line(error)});"
-            f" afe reads version {VERSION}"
+            " afe reads the versions 1.0.0 and 0.6.1"
         ) from error
 
     def width(place: Place) -> Precision | None:
@@ -199,7 +232,8 @@ def _has_another_form(graph: Graph, original: Graph) -> bool:
 
 
 def _encoded(graph: Graph, document: dict[str, Any]) -> Iterator[tuple[Tensor, Rounding]]:
-    for entry in [*document[ACTIVATIONS], *document[PARAMETERS]]:
+    sections = (document[ACTIVATIONS], document[PARAMETERS])
+    for entry in chain(*(_as_list(s) if isinstance(s, dict) else s for s in sections)):
         if entry["dtype"] != "INT":
             if entry["bw"] == 16:
                 yield graph.tensors[entry["name"]], Precision.FLOAT16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from afe_onnx.analysis.operands import signals
-from afe_onnx.analysis.ops import LOOKUPS, PRODUCTS
+from afe_onnx.analysis.ops import DENSE_PRODUCTS, LOOKUPS, PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.annotate.solvers.integers.quantize import QuantizeSolver
 from afe_onnx.frontend.dequantize import with_weights_dequantized
@@ -187,7 +187,7 @@ def _of_layer(
             if result
             else next(iter(weights), None)
         )
-    returns_floats = kernel.float_result
+    returns_floats = kernel.float_result or (result is None and node.op in DENSE_PRODUCTS)
     first, *others = set(widths.values())
     if first.bits == 8 and not others and (returns_floats or result is first):
         return first

@@ -33,6 +33,8 @@ def idle_keys(target: Target) -> list[str]:
         unread += _ON_ACTIVATIONS
     if not (form.writes_pairs and target.has_fixed_scales):
         unread += ("quantization.signed", "quantization.integer_io")
+    if ".encodings" not in form.suffixes:
+        unread.append("quantization.encodings_version")
     if not any(precision.needs_blocks for precision in target.precisions):
         unread.append("quantization.block_size")
     if "size_budget" not in target.refiners:

@@ -184,7 +184,9 @@ def test_weights_larger_than_a_chunk_stream_onto_the_right_channels():
 
 def test_encodings_have_the_numbers_of_qdq(tmp_path):
     model, feeds = mlp(), {"x": normal(16, 8)}
-    written = annotate_model(model, "encodings", ["m1"], feeds).save(tmp_path / "out.onnx")
+    settings = ["kernels=[{ops=['MatMul'], float_result=true}]"]  # as under qdq
+    target = load_target("encodings", settings=settings, without=["coarse_results"])
+    written = annotate_model(model, target, ["m1"], feeds).save(tmp_path / "out.onnx")
     assert [path.name for path in written] == ["out.onnx", "out.encodings"]
     document = json.loads(written[1].read_text())
     stored = weights(annotated(model, "qdq", ["m1"], data=feeds))
