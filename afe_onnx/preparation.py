@@ -13,6 +13,7 @@ from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.frontend.inputs import open_inputs, require_fixed_shapes
 from afe_onnx.frontend.opset import with_least_ir_version, with_opset
+from afe_onnx.frontend.opset.expansions import with_new_operators_expanded
 from afe_onnx.frontend.static import with_shapes, without_constant_nodes
 from afe_onnx.ir.graph import Graph
 from afe_onnx.job import Job
@@ -50,7 +51,10 @@ def prepare(
         graph = with_shapes(graph, shapes or {})
     if options.fixed_shapes:
         require_fixed_shapes(graph, target.name)
-    graph, notes = target.format.prepare(_at_opset(graph, target, opset), target, opset is None)
+    graph = _at_opset(graph, target, opset)
+    if any(graph.nodes_of(*target.operators.written_out)):
+        graph = with_new_operators_expanded(graph, graph.opset, target.operators.written_out)
+    graph, notes = target.format.prepare(graph, target, opset is None)
     if options.initializers:
         graph = without_constant_nodes(graph)
     samples = None if data is None else Samples(data, graph, source)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from afe_onnx.analysis.estimate import is_anchored
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.rotations import own_products
+from afe_onnx.analysis.saturation import only_saturates
 from afe_onnx.analysis.work import relative_macs
 from afe_onnx.annotate.float_weights import weight_bytes_of
 from afe_onnx.annotate.overflow import OVERFLOW_RULE
+from afe_onnx.annotate.unsupported import unsupported
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.plan import Choice, Plan, Rank
 from afe_onnx.ir.precision import Precision
@@ -37,9 +39,8 @@ def advice(plan: Plan, target: Target) -> list[str]:
     found += (
         _unplaced(plan) if target.quantization.all_weights and not is_quantized(plan.graph) else []
     )
-    if refused := Counter(node.op for node in plan.graph.nodes_of(*target.operators.refused)):
-        names = ", ".join(f"{op} ({count})" for op, count in refused.items())
-        found.append(f"the compiler of {target.name} refuses {names}; replace them in the model")
+    found += unsupported(plan.graph, target)
+    found += _beyond_half(plan) if target.format.has_grids else []
     if target.format.marks_halves and any(c.precision.is_half for c in plan.nodes.values()):
         found.append(
             "the output has both Q/DQ and marks, which is untested: no guide to the compiler shows"
@@ -53,6 +54,19 @@ def advice(plan: Plan, target: Target) -> list[str]:
             " give samples with --data"
         )
     return found
+
+
+def _beyond_half(plan: Plan) -> list[str]:
+    ranges, half = plan.graph.ranges or {}, Precision.FLOAT16
+    for tensor in (node.output for node, choice in plan.nodes.items() if choice.precision is half):
+        extent = ranges.get(tensor.name)
+        is_beyond = extent and extent.peak > half.largest and tensor.is_activation
+        if extent and is_beyond and not only_saturates(tensor):
+            return [
+                f"{tensor.name!r} reaches {extent.peak:.3g} on the samples, beyond {half};"
+                " rescale it in the model, or give its layer another precision"
+            ]
+    return []
 
 
 def _unplaced(plan: Plan) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 
 from afe_onnx.analysis.composites import composites
@@ -44,17 +43,6 @@ def fused_by_compiler(graph: Graph, target: Target) -> Container[Node]:
     """The members of composites, where a compiler fuses those whatever their operators allow."""
     form = target.format
     return graph.fact(composites) if form.marks_halves or form.names_layers else ()
-
-
-def unsupported(graph: Graph, target: Target) -> list[str]:
-    """A warning about the graph's operators that the target does not list, if it lists any."""
-    listed = set(target.operators.supported)
-    running = (n for n in graph.nodes if not n.output.is_static and n not in graph.holders)
-    counts = Counter(node.op for node in running if node.op not in listed) if listed else {}
-    if not counts:
-        return []
-    names = ", ".join(f"{op} ({count})" for op, count in counts.items())
-    return [f"{target.name} has no {names}; replace them, or let the runtime run them on the CPU"]
 
 
 def _operator_classes(graph: Graph, target: Target) -> Iterator[Pin]:

@@ -12,7 +12,6 @@ from afe_onnx.targets.target import Target
 _MEASURING = (
     "refiners",
     "operators.follow",
-    "operators.supported",
     "quantization.all_weights",
     "quantization.power_of_two",
 )

@@ -66,6 +66,7 @@ TransformName = Literal[
     "fuse_softmax",
     "scale_streams",
     "scale_norms",
+    "scale_spectra",
     "small_masks",
     "plain_reshapes",
     "rotate",
@@ -106,6 +107,21 @@ class Operators:
     rest: Precision | None = None  # of all others on an integer target; by default the highest
     supported: tuple[str, ...] = ()  # if any are listed, a warning names the model's others
     refused: tuple[str, ...] = ()  # a warning names these
+    written_out: tuple[str, ...] = ()  # afe replaces these with plainer operators
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A row of a target's `fallbacks`: a form of some operators that the device leaves to the CPU.
+
+    With no `ops` it is about all operators but the layout ones.
+    """
+
+    ops: tuple[str, ...] = ()
+    input: int = 0  # this input is given,
+    rank: int = 0  # has at least so many axes,
+    is_float: bool = False  # holds floats if this is set,
+    attribute: str = ""  # and this attribute has a value above 1
 
 
 @dataclass(frozen=True)
@@ -170,6 +186,7 @@ class Target:
     fuses_attention: bool = False  # under regions and layer_map, an attention has one precision
     refiners: tuple[RefinerName | PluginRefiner, ...] = ()
     runner: str | type = ""  # on which the conformance kit runs its outputs; a name or a class
+    fallbacks: tuple[Fallback, ...] = ()
 
     def __post_init__(self) -> None:
         try:

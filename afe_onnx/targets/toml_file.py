@@ -141,6 +141,7 @@ def _check_operators(target: Target) -> None:
     lists = {f"operators.{key}": ops for key, ops in vars(target.operators).items()}
     del lists["operators.rest"]
     lists["kernels.ops"] = [op for row in target.kernels for op in row.ops]
+    lists["fallbacks.ops"] = [op for row in target.fallbacks for op in row.ops]
     lists |= {f"fusions.{head}": (head, *ops) for head, ops in target.fusions.items()}
     for key, ops in lists.items():
         for op in ops:

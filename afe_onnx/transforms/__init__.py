@@ -26,6 +26,7 @@ from afe_onnx.transforms.regions import Region
 from afe_onnx.transforms.rotate import rotate
 from afe_onnx.transforms.scale_norms import scale_norms
 from afe_onnx.transforms.scale_rows import scale_rows
+from afe_onnx.transforms.scale_spectra import scale_spectra
 from afe_onnx.transforms.scale_streams import scale_streams
 from afe_onnx.transforms.shorten_hard_swish import shorten_hard_swish
 from afe_onnx.transforms.smooth import smooth
@@ -52,6 +53,7 @@ TRANSFORMS: dict[TransformName, Transform] = {
     "fuse_softmax": Transform(fuse_softmax),
     "scale_streams": Transform(scale_streams, reads_ranges=True),
     "scale_norms": Transform(scale_norms, reads_ranges=True),
+    "scale_spectra": Transform(scale_spectra, reads_ranges=True),
     "small_masks": Transform(arithmetic_masks),
     "plain_reshapes": Transform(plain_reshapes),
     "rotate": Transform(rotate),

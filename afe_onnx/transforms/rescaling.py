@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from onnx import helper
 
 from afe_onnx.analysis.composites import Composite
+from afe_onnx.analysis.ops import ALL_DATA, PRODUCTS
 from afe_onnx.analysis.walks import is_float, scalar
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
@@ -47,20 +49,35 @@ class Rescaling:
 
     def pass_into(self, norm: Composite, exponent: float) -> None:
         """Let a written-out norm take its input at a scale, which its division cancels."""
-        scales = {norm.input: exponent}
-        for node in norm.nodes:
+        self.pass_through(norm.nodes, {norm.input: exponent})
+
+    def pass_through(self, nodes: Iterable[Node], entering: Mapping[Tensor, float]) -> None:
+        """Let some nodes, in running order, take tensors at a scale and pass it on."""
+        scales = dict(entering)
+        for node in nodes:
             each = [scales.get(tensor, 0) for tensor in node.inputs]
             result = each[0] * _POWERS.get(node.op, 1)
-            if node.op in ("Add", "Clip", "Max", "Sub"):  # an epsilon takes the scale that it meets
+            if node.op in ALL_DATA - {"Div", "Mul"} or node.op in ("Clip", "Pad"):
+                # An epsilon or a bound takes the scale that it meets.
                 result = next((scale for scale in each if scale), 0)
-                each = [result if tensor.name else 0 for tensor in node.inputs]
-            elif node.op in ("Div", "Mul"):
-                result = each[0] + each[1] if node.op == "Mul" else each[0] - each[1]
+                each = [result if is_float(tensor) else 0 for tensor in node.inputs]
+            elif node.op in ("Div", "Mul", *PRODUCTS):
+                result = each[0] - each[1] if node.op == "Div" else each[0] + each[1]
+                each[2:] = [result if bias.name else 0 for bias in node.inputs[2:]]
             elif node.op == "Pow":
                 result *= scalar(node.inputs[1]) or 1
             self.wanted.update(((node, index), scale) for index, scale in enumerate(each) if scale)
-            if result:
-                scales[node.output] = self.made[node.output] = result
+            for tensor in filter(is_float, node.outputs if result else ()):
+                scales[tensor] = self.made[tensor] = result
+
+    def shift(self, node: Node, by: float) -> None:
+        """Add a constant to a node's result, under the same name."""
+        constant = self.rewrite.add_weight(
+            f"{node.name}_shift", np.array(by, np.float32), node.scope
+        )
+        bare = self.rewrite.follow(node, "Add", constant, "_shifted")
+        if extent := self._ranges.get(node.output.name):
+            self._ranges[bare] = Extent(extent.low - by, extent.high - by, extent.finite)
 
     def scale_epsilon(self, norm: Node, exponent: float, default: float) -> None:
         """Fit a fused norm's epsilon to the scale of its input."""

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from afe_onnx import annotate_model, check_target
 from afe_onnx.runtime.runners import load_runner
 from afe_onnx.targets import load_target
-from tests.helpers import EXPORTS, MCT, ROOT, in_float, run
-from tests.networks import IMAGES, networks, sqnr, transformer_block
+from tests.helpers import EXPORTS, MCT, ROOT, in_float, normal, run
+from tests.networks import IMAGES, network, networks, sqnr, transformer_block
 
 # Compiling takes too long to shrink a failure.
 few = settings(max_examples=20, phases=[Phase.generate])
@@ -77,3 +77,25 @@ def test_htp_runs_a_written_out_transformer_block_whole():
     for planned, real in check(model, result, "qnn").values():
         assert real == planned
     assert sqnr(run(model, IMAGES[0])[0], run(result.to_proto(), IMAGES[0])[0]) > 28
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "m = LRN<size = 3>(a)",
+        "m = GroupNormalization<num_groups = 2>(a, gain, bias)",
+        "t = Tanh(a) m = BatchNormalization(t, gain, bias, bias, ones)",
+        "s = Sigmoid(a) p = Add(s, high) m = Log(p)",
+        "t = Conv(a, two) u = Tanh(t) g = Transpose<perm = [0, 2, 3, 1]>(u) m = GridSample(a, g)",
+        'm = Einsum<equation = "bhij,jk->bhik">(a, matrix)',
+        "r = ReduceLogSumExp(a, last) m = Sub(a, r)",
+    ],
+)
+def test_htp_runs_these_operators_whole(middle):
+    constants = {
+        "ones": np.ones(4, "f"),
+        "two": normal(2, 4, 1, 1, scale=0.1),
+        "last": np.int64([3]),
+    }
+    model = network(f"a = Conv(x, point) {middle} y = Conv(m, point)", 21, **constants)
+    check(model, annotate_model(model, "qnn", data=IMAGES), "qnn", margin=9)

@@ -141,3 +141,45 @@ def test_an_output_that_ends_in_an_idle_cast_stays_as_it_is():
         network("n = Neg(x) y = Cast<to = 1>(n)"), "qnn", data=IMAGES
     ).to_proto()
     assert annotate_model(output, "qnn").to_proto() == output
+
+
+@pytest.mark.parametrize(
+    "equation", ["bhij,bhkj->bhik", "bihd,bjhd->bhij", "...ij,jk->...ik", "abcd,de->aebc"]
+)
+def test_an_einsum_becomes_an_int8_matmul_under_its_name(equation):
+    other = "x" if len(equation.split(",")[1]) > 9 and "." not in equation else "matrix"
+    model = network(f'y = Einsum<equation = "{equation}">(x, {other})')
+    result = annotate_model(model, "qnn", ["y int8"], IMAGES)
+    assert [node.name for node in nodes(result.to_proto(), "MatMul")] == ["y"]
+    assert result.plan.precision("y") == "int8"
+    assert compare_models(model, result, IMAGES).sqnr_db > 30
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "lacking"),
+    [
+        (
+            "r = Reshape(x, six) s = Sigmoid(r) y = Reshape(s, image)",
+            "1,4,4,4",
+            "Sigmoid with 6 axes",
+        ),
+        (
+            "y = ConvTranspose<dilations = [2, 2]>(x, point)",
+            "1,4,4,4",
+            "ConvTranspose with dilations",
+        ),
+        (
+            "y = LayerNormalization<axis = 2>(x, matrix)",
+            "1,4,4,4",
+            "LayerNormalization with 2 axes",
+        ),
+        ("y = Mod<fmod = 1>(x, gain)", "1,4,4,4", "Mod of floats"),
+        ("y = ReduceProd(x)", "1,1,1,1", "ReduceProd"),
+        ('y = Einsum<equation = "abii->abi">(x)', "1,4,4", "Einsum"),
+        ("y = ConvTranspose<dilations = [1, 1]>(x, point)", "1,4,4,4", None),
+    ],
+)
+def test_a_warning_names_what_htp_leaves_to_the_cpu(body, shape, lacking):
+    model = network(body, shape=shape, six=np.int64([1, 2, 2, 4, 2, 2]))
+    found = [each for each in annotate_model(model, "qnn", data=IMAGES).warnings if "CPU" in each]
+    assert [each.startswith(f"qnn has no {lacking}") for each in found] == [True] * bool(lacking)

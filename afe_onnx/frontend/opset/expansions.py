@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from onnx import FunctionProto, NodeProto, TensorProto, defs
@@ -11,6 +11,7 @@ from onnx import FunctionProto, NodeProto, TensorProto, defs
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.frontend.inline import ONNX_FAILURES, with_functions_inlined
 from afe_onnx.frontend.lone_node import Form
+from afe_onnx.frontend.opset.einsum import expand_einsum
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.frontend.static import with_shapes
 from afe_onnx.ir.builder import Builder
@@ -23,17 +24,20 @@ DOMAIN = "afe.expanded"
 _CHANNEL_GROUP_NORM = 21  # the GroupNormalization before this opset is deprecated
 
 
-def with_new_operators_expanded(graph: Graph, opset: int) -> Graph:
-    """Write out, in older operators, each operator that `opset` lacks.
+def with_new_operators_expanded(graph: Graph, opset: int, also: Container[str] = ()) -> Graph:
+    """Write out, in older operators, each operator that `opset` lacks, and those in `also`.
 
     The graph stays at its own opset. An operator that cannot be written out stays as it is.
     """
     rewrite, calls = Rewrite(graph), []
     for node in graph.nodes:
         is_deprecated = node.op == "GroupNormalization" and opset < _CHANNEL_GROUP_NORM
-        if "." in node.op or (signature_of(node.op, "", opset) and not is_deprecated):
+        is_kept = signature_of(node.op, "", opset) and not is_deprecated and node.op not in also
+        if "." in node.op or is_kept:
             continue
-        if expand := _EXPANSIONS.get(node.op):
+        if node.op == "Einsum":
+            expand_einsum(rewrite, node)
+        elif expand := _EXPANSIONS.get(node.op):
             expand(Builder(rewrite, node), *(tensor.name for tensor in node.inputs))
         elif function := _definition(graph, node):
             calls.append(_call(Builder(rewrite, node), function))
@@ -44,7 +48,7 @@ def with_new_operators_expanded(graph: Graph, opset: int) -> Graph:
         graph.model.proto.functions.extend(calls)
         # ONNX's definitions suit any shape, and so are mostly arithmetic on shapes.
         graph = with_shapes(with_functions_inlined(graph), {})
-    return with_new_operators_expanded(graph, opset)
+    return with_new_operators_expanded(graph, opset, also)
 
 
 def _definition(graph: Graph, node: Node) -> FunctionProto | None:

@@ -13,7 +13,6 @@ from afe_onnx.analysis.ops import BARE_PRODUCTS, INTEGER_PRODUCTS
 from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.rotations import own_products
 from afe_onnx.annotate.choices import holder_choices
-from afe_onnx.annotate.constraints import unsupported
 from afe_onnx.annotate.solvers.groups import fused_groups, held_groups
 from afe_onnx.annotate.solvers.integers.layers import Layer, Layers
 from afe_onnx.annotate.solvers.integers.widths import settle_widths
@@ -81,7 +80,6 @@ class QuantizeSolver:
             plan.switches = list(dict.fromkeys(self._switches(plan)))
         else:
             self._leave_activations_out(plan)
-        plan.warnings += unsupported(self.graph, self.target)
         plan.warnings += self._about_unmeasured_products()
         plan.warnings += self._about_estimates(plan)
         if found := Counter(node.op for node in self.graph.nodes_of(*INTEGER_PRODUCTS)):
