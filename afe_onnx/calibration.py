@@ -168,7 +168,7 @@ def _balance(job: Job, runs: Runs) -> Balance:
         block = options.block_size * weights.needs_blocks
         shaping = Shaping(rotates, scales_rows and inputs, inputs, weights.steps, block)
     rounded = (r for r in regions if any((node, side) in operands for node in r.nodes))
-    return Balance(graph, rounded, runs, shaping, may_copy=not target.widens_weights)
+    return Balance(graph, rounded, runs, shaping, not target.widens_weights, options.added_nodes)
 
 
 def _observed(job: Job, runs: Runs, balance: Balance) -> Job:

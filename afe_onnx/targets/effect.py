@@ -14,6 +14,7 @@ _MEASURING = (
     "operators.follow",
     "quantization.all_weights",
     "quantization.power_of_two",
+    "quantization.added_nodes",
 )
 _ON_ACTIVATIONS = (
     *("quantization.activations", "quantization.percentile", "quantization.requantize"),

@@ -142,6 +142,7 @@ def plugin_format(lowering: Lowering, solver: str) -> Format:
     return replace(
         base,
         write=lowering,
+        uses_samples=base.uses_samples if base.has_grids else _always,  # it may read ranges
         opset=_any_opset,
         account=_plain_account,
         writes_pairs=False,

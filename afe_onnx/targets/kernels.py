@@ -37,6 +37,7 @@ class Quantization:
     power_of_two: bool = False  # every scale that afe chooses is one
     signed: bool = False  # asymmetric grids lie on signed integers too
     integer_io: bool = False  # the model takes and gives integers
+    added_nodes: bool = True  # equalize, smooth and center may add a Mul or an Add
     encodings_version: Literal["1.0.0", "0.6.1"] = "1.0.0"
     # These follow `barriers` and `round_layout` unless they are set; read them from `completed`.
     constant_folding: bool | None = None

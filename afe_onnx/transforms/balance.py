@@ -40,9 +40,10 @@ class Balance:
         runs: Runs,
         shaping: Shaping | None = None,
         may_copy: bool = False,
+        may_add: bool = True,
     ) -> None:
         self.graph, self._shaping, self._is_checked = graph, shaping, bool(runs.split.held_back)
-        self._may_copy = may_copy
+        self._may_copy, self._may_add = may_copy, may_add
         self._channels: dict[Region, dict[Tensor, Channels]] = {}
         self._rows: dict[Region, Extremes] = {}
         self._waiting: dict[Probe, tuple[list[Region], set[Probe]]] = {}
@@ -87,6 +88,7 @@ class Balance:
             whole if whole.is_smoothed else whole.shift_only(),
             measured,
             self._is_checked,
+            self._may_add,
         )
         rows = [self._rows[region] for region in reached if region in self._rows]
         if not (self._shaping and rows and all(probe.is_usable for probe in measured.values())):

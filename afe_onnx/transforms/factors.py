@@ -7,6 +7,7 @@ step is taken from all, so a choice loses if a held-back sample outgrows it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -45,17 +46,18 @@ class _Reader(NamedTuple):
 
 
 def choose(
-    graph: Graph, region: Region, measured: Mapping[Tensor, Channels], is_checked: bool
+    graph: Graph,
+    region: Region,
+    measured: Mapping[Tensor, Channels],
+    is_checked: bool,
+    may_add: bool,
 ) -> Rescaled | None:
     """The best factors and shifts; None if none is clearly better than leaving the region."""
     if not are_enough(graph, region, measured.values(), is_checked):
         return None
     if not region.can_scale:
-        return (
-            _centered(region, measured[next(iter(region.rounded))])
-            if is_checked and region.can_shift
-            else None
-        )
+        may_shift = is_checked and region.can_shift and (may_add or region.shifted)
+        return _centered(region, measured[next(iter(region.rounded))]) if may_shift else None
     readers = {t: [_reader(graph, p) for p in products] for t, products in region.rounded.items()}
     none = Rescaled(region.axis, np.ones(region.size), np.zeros(region.size))
 
@@ -63,7 +65,8 @@ def choose(
         error = sum(_error(measured[t], each, change) for t, each in readers.items())
         if change is none:
             return error
-        added = region.added_nodes(change)
+        if (added := region.added_nodes(change)) and not may_add:
+            return math.inf
         price = _GAIN_BETWEEN_CONVS if region.trailing else _GAIN_FOR_A_NODE
         return error * (_GAIN if is_checked else _GAIN_UNCHECKED) * price ** min(added, 2)
 
