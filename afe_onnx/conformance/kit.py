@@ -88,6 +88,8 @@ class _Case:
     @cached_property
     def comparison(self) -> Comparison | str:
         """Of the output with the list, on the target's runner; or why that failed."""
+        if refused := next(self.result.plan.graph.nodes_of(*self.target.operators.refused), None):
+            return Skipped(f"the compiler refuses {refused.op}")
         try:
             return compare_models(self.model, self.result, self._samples(), on=self.target.runner)
         except AfeError as error:

@@ -37,13 +37,14 @@ def load_runner(name: RunnerLike) -> type[Runner]:
     runner = _runner_class(name)
     if not _has_toolchain(runner):
         advice = f"run `{runner.install}`" if runner.install else "install it"
-        raise TargetError(
-            f"the runner {name_of(name)} needs {runner.requires}, which is missing; {advice}"
-        )
+        needed = runner.requires or f"the environment that {runner.environment} names"
+        raise TargetError(f"the runner {name_of(name)} needs {needed}, which is missing; {advice}")
     return runner
 
 
 def _has_toolchain(runner: type[Runner]) -> bool:
+    if runner.environment and runner.python() is None:
+        return False
     return not runner.requires or find_spec(runner.requires.partition(".")[0]) is not None
 
 

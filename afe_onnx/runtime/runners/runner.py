@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from afe_onnx.errors import AfeError, DataError, ModelError, first_line
+from afe_onnx.errors import AfeError, DataError, ModelError, TargetError, first_line
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime.runners.products import is_product
+from afe_onnx.runtime.runners.remote import Remote
 from afe_onnx.runtime.samples.inputs import in_own_types
 
 
@@ -21,6 +23,7 @@ class Runner(ABC):
     toolchain: ClassVar[str] = "the runner"  # its name in messages
     requires: ClassVar[str] = ""  # a module that may not be installed
     install: ClassVar[str] = ""  # the command that installs that module
+    environment: ClassVar[str] = ""  # a variable that names the folder of its own Python
     reads_sidecars: ClassVar[bool] = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -45,6 +48,22 @@ class Runner(ABC):
     @abstractmethod
     def execute(self, feeds: dict[str, Any]) -> list[Any]:
         """The outputs in the model's order, for feeds that have the model's own types."""
+
+    @classmethod
+    def python(cls) -> Path | None:
+        """The Python of its `environment`, if that is installed."""
+        folder = os.environ.get(cls.environment)
+        places = (os.path.join(folder, part) for part in ("bin", "Scripts", "")) if folder else ()
+        found = shutil.which("python", path=os.pathsep.join(places))
+        return Path(found).absolute() if found else None
+
+    def start(self, script: str | os.PathLike[str], **variables: str) -> Callable[..., Any]:
+        """Load a script in that Python. `call("name", *arguments)` then runs its functions."""
+        if (python := self.python()) is None:
+            raise TargetError(
+                f"{self.toolchain} needs a Python environment; set {self.environment}"
+            )
+        return Remote(python, Path(script), variables)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Each output by its name. Float feeds may be float32, whatever the model takes."""
