@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-devices test-oldest lint bench
+.PHONY: demo test test-devices test-sophgo test-oldest lint bench
 
 demo: .venv/installed
 	$(BIN)/afe annotate --promote examples/layers.txt examples/residual.onnx
@@ -15,6 +15,13 @@ test-devices: .venv/installed
 	$(BIN)/python -m pip install -q -e ".[qnn]"
 	$(BIN)/python -m pip install -q --no-deps openvino
 	$(BIN)/python -m $(PYTEST) tests/devices
+
+test-sophgo: .venv/installed .venv-sophgo/installed
+	$(BIN)/python -m pip install -q --no-deps -e examples/sophgo_plugin
+	TPU_MLIR_ENV=$(CURDIR)/.venv-sophgo $(BIN)/python -m $(PYTEST) examples/sophgo_plugin
+
+.venv-sophgo/installed:
+	examples/sophgo_plugin/install.sh $(CURDIR)/.venv-sophgo
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

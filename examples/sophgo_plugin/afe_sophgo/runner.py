@@ -1,0 +1,35 @@
+"""The runner: it drives `toolchain.py` in the compiler's own Python."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from afe_onnx import Runner
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+class TpuMlirRunner(Runner):
+    """Compiles for a BM1684X, and runs the compiled binary on that chip's simulator."""
+
+    toolchain = "TPU-MLIR"
+    environment = "TPU_MLIR_ENV"
+    install = "examples/sophgo_plugin/install.sh"
+
+    def compile(self) -> None:
+        """A product has the precision of the first compiled layer that holds its result."""
+        (lib,) = {p.resolve() for p in self.python().parents[1].glob("lib/*/*/tpu_mlir/lib")}
+        libraries = os.pathsep.join(str(lib / part) for part in ("", "capi", "third_party"))
+        self._call = self.start(Path(__file__).with_name("toolchain.py"), LD_LIBRARY_PATH=libraries)
+        layers = self._call("compile_model", str(self.path.absolute()))
+        for node in self.graph.nodes_of(*_PRODUCTS):
+            result = node.output
+            while result.name not in layers and len(result.readers) == 1:
+                result = result.readers[0].output
+            if result.name in layers:
+                self.precisions[node.name] = layers[result.name]
+        self.notes.append("this is Sophgo's simulator of the BM1684X, and not a device")
+
+    def execute(self, feeds: dict[str, Any]) -> list[Any]:
+        """Run the simulator."""
+        return self._call("run", feeds)
