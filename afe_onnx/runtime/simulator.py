@@ -17,14 +17,13 @@ from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.plan import Place, Refined, Rounding, Roundings, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
-from afe_onnx.ir.weight import Array
+from afe_onnx.ir.weight import Array, dtype_of
 from afe_onnx.runtime.noise import fix_noise
 from afe_onnx.runtime.session import Feeds, Session
 
 SIMULATION_OPSET = 13  # for a graph with switches: Cast takes BF16 from there on
-_ON, _OFF = np.array(True), np.array(False)
-_GRID_INPUTS = (TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.UINT16)
-_NO_GRID = [np.zeros((), np.float32)] * 3 + [np.zeros((), np.uint16)]
+# A switch has an entry in each: on or off, a grid's two ends, its scale, and its zero point.
+_TABLES = (TensorProto.BOOL, *[TensorProto.FLOAT] * 3, TensorProto.UINT16)
 
 _DYNAMIC = Precision.INT8
 Kind = Precision | None  # a float type, _DYNAMIC for a scale of each run, or None for integers
@@ -73,7 +72,8 @@ class Simulation:
         self._limits = limits or {}
         self._inputs: list[ValueInfoProto] = []
         self._weights: dict[Place, tuple[str, View]] = {}
-        self._switches: dict[tuple[Place, Kind], list[str]] = {}
+        self._switches: dict[tuple[Place, Kind], int] = {}
+        self._tables: list[str] = []  # onnxruntime's time grows with the square of its inputs
         self._arrays: dict[tuple[object, ...], Array] = {}
         rewrite.drop_holders()
         for mark in marks:
@@ -100,17 +100,17 @@ class Simulation:
         feeds = {
             name: self._array(view, roundings.get(p)) for p, (name, view) in self._weights.items()
         }
-        for (place, kind), (condition, *names) in self._switches.items():
+        tables = [np.zeros(len(self._switches), dtype_of(element)) for element in _TABLES]
+        for (place, kind), index in self._switches.items():
             rounding = roundings.get(place)
             is_repeat = (
                 not isinstance(place, Tensor) and roundings.get(tensor_at(place)) is rounding
             )
-            is_on = rounding is not None and _kind(rounding) is kind and not is_repeat
-            feeds[condition] = _ON if is_on else _OFF
-            if names:
-                values = _grid_values(rounding) if isinstance(rounding, Grid) else _NO_GRID
-                feeds.update(zip(names, values, strict=True))
-        return feeds
+            if rounding is not None and _kind(rounding) is kind and not is_repeat:
+                values = _grid_values(rounding) if isinstance(rounding, Grid) else []
+                for table, value in zip(tables, [True, *values], strict=False):
+                    table[index] = value
+        return feeds | dict(zip(self._tables, tables, strict=False))
 
     def _clamp(self) -> None:
         for tensor, limit in self._limits.items():
@@ -154,35 +154,42 @@ class Simulation:
     def _add_switch(self, place: Place, kind: Kind) -> None:
         rewrite, tensor = self._rewrite, tensor_at(place)
         if tensor.is_model_input and tensor in rewrite.graph.main.outputs and place is tensor:
-            self._switches[place, kind] = [self._input(TensorProto.BOOL, [])]  # it keeps its name
+            self._switches[place, kind] = len(self._switches)  # idle, since it keeps its name
             return
         if view := view_of(rewrite.graph, tensor):
             if place not in self._weights:
                 self._weights[place] = self._input(TensorProto.FLOAT, None), view
             result = self._weights[place][0]
         else:
-            self._switches[place, kind] = names = [self._input(TensorProto.BOOL, [])]
-            source = self._value(place)
-            if kind is None or (kind.has_grid and not kind.is_integer):
-                rewrite.import_domain(CONTRIB, 1)
-                names += (self._input(element, []) for element in _GRID_INPUTS)
-            steps = _steps(kind, names[1:])
-            result = rewrite.insert(
-                tensor,
-                "If",
-                names[:1],
-                "switched",
-                then_branch=self._branch(source, steps),
-                else_branch=self._branch(source, [("Identity", [], {})]),
-            )
+            result = self._switched(place, kind)
         if isinstance(place, Tensor):
             self._values[place] = result
             rewrite.redirect(place, result)
         else:
             rewrite.rewire(place, result)
 
-    def _branch(self, source: str, steps: list[Step]) -> GraphProto:
-        nodes: list[NodeProto] = []
+    def _switched(self, place: Place, kind: Kind) -> str:
+        """The name of a place's values behind an If that may round them."""
+        rewrite, tensor, source = self._rewrite, tensor_at(place), self._value(place)
+        self._tables = self._tables or [self._input(element, None) for element in _TABLES]
+        self._switches[place, kind] = index = len(self._switches)
+        entry = rewrite.add_weight("switch", np.array(index))
+        reads = []
+        if kind is None or (kind.has_grid and not kind.is_integer):
+            rewrite.import_domain(CONTRIB, 1)
+            names = ((table, rewrite.fresh_name("grid")) for table in self._tables[1:])
+            reads = [helper.make_node("Gather", [table, entry], [name]) for table, name in names]
+        steps = _steps(kind, [node.output[0] for node in reads])
+        return rewrite.insert(
+            tensor,
+            "If",
+            [rewrite.insert(tensor, "Gather", [self._tables[0], entry], "is_on")],
+            "switched",
+            then_branch=self._branch(source, steps, reads),
+            else_branch=self._branch(source, [("Identity", [], {})], []),
+        )
+
+    def _branch(self, source: str, steps: list[Step], nodes: list[NodeProto]) -> GraphProto:
         names = [source]
         for op, parameters, attributes in steps:
             count = 3 if op == "DynamicQuantizeLinear" else 1  # with its scale and zero point
