@@ -1,7 +1,8 @@
-"""Estimate the error of each unit at each precision, from a bounded number of simulations.
+"""Estimate the error of each unit at each precision: its local error, times its effect.
 
-A test leaves one group of units low and raises all others. The first groups are units of one kind.
-Then the groups with the most error are halved, so that a few harmful layers are soon found alone.
+One pass gives all local errors. A few tests give the effects: each leaves one group of units low
+and raises all others. The first groups are units of one kind; then those with the most error are
+halved. A group's error is shared among its members by their local errors.
 """
 
 from __future__ import annotations
@@ -10,16 +11,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import mul
 
 from afe_onnx.ir.precision import Precision
 from afe_onnx.search.cache import ScoreCache
+from afe_onnx.search.local_errors import Level, local_errors
 from afe_onnx.search.scorer import Trial
 from afe_onnx.search.units import Line, Unit, all_at
 
-_TESTS = 48  # of the model as it starts; up to so many units are each tested alone
-_TESTS_OF_A_STEP = 20
+_ALONE = 48  # up to so many units are each tested alone
+_TESTS = 28  # for any more
 _SPLITS_AT_ONCE = 4
+_WORST = 8  # units, which are also tested at each higher step
 _NEGLIGIBLE = 0.003  # a step that leaves so little of the error needs no tests
+_LEAST_NOISE = 1e-12
 _BROKEN = 100.0  # no error counts for more, so that an overflow leaves the sums finite
 
 Group = tuple[int, ...]
@@ -38,21 +43,25 @@ def rank(
 ) -> Ranking:
     """Test the units on a few samples. The last of the steps is the most accurate."""
     tests = _GroupTests(cache, units, samples, steps)
-    start = tests.shared_out(None, _TESTS)
+    start, local = tests.shared_out(), tests.local
+    worst = sorted(range(len(units)), key=lambda unit: -start[unit])[:_WORST]
     raised: dict[Line, float] = {}
     for step in steps:
-        if (left := tests.totals[step] / (tests.totals[None] or 1)) > _NEGLIGIBLE:
-            errors = list(map(min, start, tests.shared_out(step, _TESTS_OF_A_STEP)))
-        else:
-            errors = [error * left for error in start]
+        shares = (
+            min(after / before, 1) for after, before in zip(local[step], local[None], strict=True)
+        )
+        left = list(map(mul, start, shares))
+        scale = tests.totals[step] / (tests.totals[None] or 1) * sum(start) / (sum(left) or 1)
+        errors = [min(before, after * scale) for before, after in zip(start, left, strict=True)]
+        if tests.totals[step] > _NEGLIGIBLE * tests.totals[None]:  # the worst units decide most
+            for unit, error in zip(worst, tests.measure([(u,) for u in worst], step), strict=True):
+                errors[unit] = min(error, start[unit])
         for line in all_at(units, step):
             raised[line] = min(errors[line[0]], raised.get(line, _BROKEN))
     return Ranking(start, raised)
 
 
 class _GroupTests:
-    """A step of None leaves a unit where it starts."""
-
     def __init__(
         self,
         cache: ScoreCache,
@@ -67,40 +76,49 @@ class _GroupTests:
         self.ceiling, self.floor = dict(lists[-1]), errors[-1]
         above = (max(error - self.floor, 0.0) for error in errors)
         self.totals = dict(zip([None, *steps], above, strict=True))
+        measured = local_errors(cache.workers.scorer, samples[:2], self.totals)
+        self.local = {s: [max(e, _LEAST_NOISE) for e in each] for s, each in measured.items()}
 
-    def shared_out(self, step: Precision | None, budget: int) -> list[float]:
-        """Each unit's error at a step. The members of a group share its error evenly."""
-        groups = self._first_groups(budget)
-        errors = dict(zip(groups, self._measure(groups, step), strict=True))
-        budget -= len(groups)
+    def shared_out(self) -> list[float]:
+        """Each unit's error where it starts."""
+        groups, local = self._first_groups(), self.local[None]
+        errors = dict(zip(groups, self.measure(groups), strict=True))
+        budget = _TESTS - len(groups)
+
+        def noise(group: Group) -> float:
+            return sum(local[unit] for unit in group)
+
         while budget > 0 and (wholes := [g for g in errors if len(g) > 1 and errors[g]]):
             wholes = sorted(wholes, key=lambda g: -errors[g])[: min(_SPLITS_AT_ONCE, budget)]
-            # The half with the smaller inputs is tested, since an outlier's error would swamp it.
-            halves = [whole[: len(whole) // 2] for whole in wholes]
-            for whole, half, error in zip(wholes, halves, self._measure(halves, step), strict=True):
+            # The quieter half is tested, since an outlier's error would swamp it.
+            pairs = [sorted((g[: len(g) // 2], g[len(g) // 2 :]), key=noise) for g in wholes]
+            tested = self.measure([quiet for quiet, _ in pairs])
+            for whole, (quiet, loud), error in zip(wholes, pairs, tested, strict=True):
                 total = errors.pop(whole)
-                errors[half], errors[whole[len(half) :]] = error, max(total - error, total / 10)
+                errors[quiet], errors[loud] = error, max(total - error, total / 10)
             budget -= len(wholes)
-        shares = {unit: error / len(group) for group, error in errors.items() for unit in group}
+        effects = {group: error / noise(group) for group, error in errors.items()}
+        shares = {unit: effect * local[unit] for group, effect in effects.items() for unit in group}
         return [shares[unit] for unit in range(len(self.units))]
 
-    def _first_groups(self, budget: int) -> list[Group]:
-        if len(self.units) <= budget:
+    def _first_groups(self) -> list[Group]:
+        if len(self.units) <= _ALONE:
             return [(unit,) for unit in range(len(self.units))]
         by_kind = defaultdict(list)
-        for index, unit in sorted(enumerate(self.units), key=lambda pair: pair[1].peak):
+        for index, unit in enumerate(self.units):
             by_kind[unit.kind].append(index)
         kinds = [by_kind[kind] for kind in sorted(by_kind)]
-        count = min(len(kinds), budget // 2)
+        count = min(len(kinds), _TESTS // 2)
         ends = [len(kinds) * index // count for index in range(count + 1)]
         return [tuple(chain(*kinds[ends[index] : ends[index + 1]])) for index in range(count)]
 
-    def _measure(self, groups: list[Group], step: Precision | None) -> list[float]:
+    def measure(self, groups: list[Group], step: Level = None) -> list[float]:
+        """The error of each group at a step, while all other units are at the top."""
         trials = [Trial(self._with_low(g, step), self.samples, is_additive=True) for g in groups]
         errors = self.cache.errors(trials, "ranking layers")
         return [max(min(error, _BROKEN) - self.floor, 0.0) for error in errors]
 
-    def _with_low(self, group: Group, step: Precision | None) -> frozenset[Line]:
+    def _with_low(self, group: Group, step: Level) -> frozenset[Line]:
         lines = dict(self.ceiling)
         for index in group:
             unit = self.units[index]

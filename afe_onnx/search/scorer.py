@@ -53,7 +53,7 @@ class CandidateScorer:
     def error(self, trial: Trial, map_samples: Callable[..., Iterable[Any]] = map) -> float:
         """A trial's error. `map_samples` may be an executor's `map`, to run samples in parallel."""
         with self._lock:
-            roundings = self._roundings(trial.candidate)
+            roundings = self.roundings(trial.candidate)
             if self._simulator is None or not self._simulator.covers(roundings):
                 self._simulator = self._build(roundings)
             simulator = self._simulator
@@ -66,7 +66,8 @@ class CandidateScorer:
         objective = problem.objective.additive if trial.is_additive else problem.objective
         return objective.error([problem.references[i] for i in trial.samples], outputs, feeds)
 
-    def _roundings(self, candidate: Candidate) -> Roundings:
+    def roundings(self, candidate: Candidate) -> Roundings:
+        """Where and how the candidate's plan rounds."""
         return self.problem.target.format.roundings(self.plan(candidate), self.problem.target)
 
     def _build(self, roundings: Roundings) -> Simulator:
@@ -75,7 +76,7 @@ class CandidateScorer:
             units, ladder = self.problem.units, self.problem.target.ladder
             lists = [all_at(units, step) for step in ladder]
             lists += (frozenset(line for line in lists[-1] if line[0] % 2 == i) for i in (0, 1))
-            self._examples = list(map(self._roundings, lists))
+            self._examples = list(map(self.roundings, lists))
         self._examples.append(roundings)
         # One thread each: candidates run side by side, and sums keep one order everywhere.
         limits, providers = self.plan(frozenset()).limits, self.problem.providers

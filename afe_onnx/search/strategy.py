@@ -20,6 +20,7 @@ _TRIES = 48  # to drop lines from a short list
 _TRIES_IF_LONG = 20
 _DOUBT = 3  # an estimate may be so many times too large
 _CLOSE_ENOUGH = 0.01  # of a long list's price
+_TIGHT = 0.05  # a long list that is so near its goal has nothing to spare
 _EXPENSIVE = 0.1  # likewise
 _WORTH = 0.03  # of the error that is left
 
@@ -52,6 +53,10 @@ class Goal:
                 return worst
         self.last_passed = candidate
         return worst
+
+    def is_tight(self, candidate: Candidate) -> bool:
+        """Whether a candidate that passes does so only just."""
+        return self.measure(candidate) > self.error - _TIGHT * abs(self.error)
 
 
 class Strategy:
@@ -90,6 +95,8 @@ class Strategy:
         needed: set[Move] = set()
         count, tries, checked = 1, 0, candidate
         while tries < (_TRIES if len(candidate) <= SHORT_LIST else _TRIES_IF_LONG):
+            if len(candidate) > SHORT_LIST and goal.is_tight(candidate):
+                break
             slack = (goal.error - goal.measure(candidate)) / self.scale
             moves = [move for move in self._to_undo(candidate, slack) if move not in needed]
             if not moves:
@@ -152,7 +159,8 @@ class Strategy:
         turn = 0
         while high - low > 1:
             span, left = error(low) - error(high), gains[high] - gains[low]
-            if high > SHORT_LIST and prices[high] - prices[low] < _CLOSE_ENOUGH * prices[high]:
+            is_near = prices[high] - prices[low] < _CLOSE_ENOUGH * prices[high]
+            if high > SHORT_LIST and (is_near or goal.is_tight(first(high))):
                 break
             middle, turn = (low + high) // 2, turn + 1
             if left and math.isfinite(span) and (turn < 4 or turn % 2):

@@ -8,7 +8,7 @@ from afe_onnx.analysis.composites import composites
 from afe_onnx.analysis.roles import roles
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.ir.constants import view_of
-from afe_onnx.ir.graph import Graph, Node
+from afe_onnx.ir.graph import Node
 from afe_onnx.ir.plan import Plan, Rank
 from afe_onnx.ir.precision import Precision
 from afe_onnx.report.summary import list_name
@@ -26,7 +26,6 @@ class Unit(NamedTuple):
     steps: dict[Precision, Precision]  # what it takes for each step of the ladder that raises it
     anchor: Precision | None  # the line that keeps it low while its neighbours are raised
     kind: str  # equal for units that do the same job in different blocks
-    peak: float  # of its inputs
 
 
 def find_units(planner: Planner, plan: Plan) -> list[Unit]:
@@ -50,7 +49,6 @@ def find_units(planner: Planner, plan: Plan) -> list[Unit]:
                 steps,
                 _anchor(node, choice.precision, target),
                 f"{op} {graph.fact(roles).get(node)} {shapes}",
-                _peak(graph, node),
             )
     return list(units.values())
 
@@ -76,8 +74,3 @@ def _anchor(node: Node, start: Precision, target: Target) -> Precision | None:
     """The line that keeps a layer low. A kernel that returns floats needs none."""
     has_kernel = target.format.has_grids and start.has_grid
     return None if has_kernel and target.kernel(node.op, start).float_result else start
-
-
-def _peak(graph: Graph, node: Node) -> float:
-    extents = ((graph.ranges or {}).get(tensor.name) for tensor in node.inputs)
-    return max((extent.peak for extent in extents if extent and extent.finite), default=0.0)
