@@ -31,6 +31,7 @@ class Job:
     matches: tuple[Match, ...] = ()  # the lines of the promote list
     raised: tuple[Match, ...] = ()  # lines that afe has found by measuring, which those override
     warnings: tuple[str, ...] = ()
+    listed: Graph | None = None  # the graph ahead of the transforms, which a list's lines are about
     inputs: tuple[Path, ...] = ()  # files that no output may replace
     # What calibration has learned and done, and the samples that it held back to check on.
     refinements: Refinements = field(default_factory=Refinements)

@@ -30,7 +30,9 @@ from afe_onnx.targets.target import Duplication, Normalize
 
 def request(job: Job, promote: Promote | None) -> Job:
     """Add a promote list to the job. This comes early, so that a bad line fails at once."""
-    matches = match_list(promote, job.graph, job.target)
+    matches = match_list(promote, listed := job.listed or job.graph, job.target)
+    if listed.nodes is not job.graph.nodes:
+        matches = [match.carried_to(job.graph) for match in matches]
     job = replace(job, matches=(*job.matches, *matches))
     if not isinstance(promote, str | os.PathLike):
         return job

@@ -65,6 +65,7 @@ def prepare(
         target,
         opset=opset,
         warnings=(*idle_keys(target), *warnings, *notes),
+        listed=graph,
         inputs=files,
     )
     return job, samples

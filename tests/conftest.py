@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -25,6 +26,6 @@ def afe(tmp_path, monkeypatch):
             command, [*shlex.split(line), *map(str, more)], catch_exceptions=False
         )
         assert result.exit_code == code, result.output
-        return result.output
+        return re.sub(r"(?m)^progress: .*\n", "", result.output)  # on a slow machine
 
     return run

@@ -23,7 +23,7 @@ ARGUMENTS = {
     afe_onnx.normalize_model: "model * constants duplicate_weights strip_docs shapes",
     afe_onnx.compare_models: "original annotated data * target providers progress metric goal on",
     afe_onnx.search_list: """model target data goal * promote metric executor max_seconds journal
-        providers progress shapes""",
+        providers progress shapes calibration""",
     afe_onnx.record: "folder keep",
     afe_onnx.check_target: "target",
     afe_onnx.Result.save: "self path plan promote",

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from afe_onnx.cli import folders, goals, options, samples
+from afe_onnx.cli.progress import ProgressBar
 from afe_onnx.cli.summary import about_this_processor, print_result
-from afe_onnx.cli.terminal import ProgressBar, warn
+from afe_onnx.cli.terminal import warn
 
 if TYPE_CHECKING:
     from afe_onnx.targets import Target

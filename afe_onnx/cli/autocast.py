@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from afe_onnx.cli import options
+from afe_onnx.cli.progress import ProgressBar
 from afe_onnx.cli.summary import print_result
-from afe_onnx.cli.terminal import ProgressBar, warn
+from afe_onnx.cli.terminal import warn
 
 _UNUSED = {
     "calibrate_per_node": "afe's calibration always runs in little memory",

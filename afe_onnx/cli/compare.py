@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afe_onnx.cli import goals, options, samples
-from afe_onnx.cli.terminal import ProgressBar, counted, say, say_json, table, warn
+from afe_onnx.cli.progress import ProgressBar
+from afe_onnx.cli.terminal import counted, say, say_json, table, warn
 
 if TYPE_CHECKING:
     from afe_onnx.compare.comparison import Comparison
@@ -80,7 +81,7 @@ def command(
             *side_files(annotated, target).values(),
         ]
         check_output(html, [*models, *read, options.target_file()])
-    with ProgressBar() as progress:
+    with ProgressBar(reports=True) as progress:
         result = run(original, annotated, data, progress=progress)
     if html:
         from afe_onnx.report.page import comparison_report
@@ -110,7 +111,7 @@ def _compare_folders(
         if own is None:
             warn([f"{name}: no sample is for it, so it is not compared"])
             continue
-        with naming(name), ProgressBar() as progress:
+        with naming(name), ProgressBar(reports=True) as progress:
             results[name.as_posix()] = result = run(
                 original / name, annotated / name, own, progress=progress
             )

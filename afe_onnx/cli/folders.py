@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from afe_onnx.cli import goals, options
+from afe_onnx.cli.progress import ProgressBar
 from afe_onnx.cli.summary import about_this_processor
-from afe_onnx.cli.terminal import ProgressBar, counted, say, size, table, warn
+from afe_onnx.cli.terminal import counted, say, size, table, warn
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from afe_onnx.cli import options, samples
+from afe_onnx.cli.progress import ProgressBar
 from afe_onnx.cli.summary import print_summary
-from afe_onnx.cli.terminal import ProgressBar, say, say_json, table, warn
+from afe_onnx.cli.terminal import say, say_json, table, warn
 
 if TYPE_CHECKING:
     from afe_onnx.annotate.lists import Promote

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from afe_onnx.cli import goals, options, samples
-from afe_onnx.cli.terminal import ProgressBar, complain, counted, say, size, warn
+from afe_onnx.cli.progress import ProgressBar
+from afe_onnx.cli.terminal import complain, counted, say, size, warn
 from afe_onnx.errors import AfeError
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     "--max-seconds",
     type=click.FloatRange(0),
     metavar="S",
-    help="Stop after this time, and write the best list so far.",
+    help="Stop so long after calibration, and write the best list so far.",
 )
 @click.option(
     "-j",
@@ -73,9 +74,12 @@ def command(
     if metric is None or goal is None:
         raise click.UsageError("give a goal: --min-sqnr DB, or --metric NAME with --goal X")
     pool = _pool(jobs, scheduler)
-    with ProgressBar() as progress:
-        search = Search.of(model, target, data, promote, metric, providers, progress, shapes)
-        output = output or options.beside(model, target.name).with_suffix(".layers.txt")
+    usual = options.beside(model, target.name)
+    output = output or usual.with_suffix(".layers.txt")
+    kept = output.parent / usual.with_suffix(".calibration").name
+    check_output(output, [model])
+    with ProgressBar(reports=True) as progress:
+        search = Search.of(model, target, data, promote, metric, providers, progress, shapes, kept)
         check_output(output, [*search.job.inputs, options.target_file()])
         result = search.run(goal, pool, max_seconds, output.with_name(f"{output.name}.journal"))
     figures = (
@@ -91,6 +95,8 @@ def command(
     say(f"the weights take {size(result.weight_bytes)}")
     lines, runs = counted(len(result.lines), "line"), counted(result.simulations, "simulation")
     say(f"wrote {output}: {lines}, after {runs}")
+    if kept.exists():
+        say(f"kept {kept} ({size(kept.stat().st_size)}), so that the next search starts at once")
     warn(result.warnings)
     if result.reached:
         warn(result.notes)

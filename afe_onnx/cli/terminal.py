@@ -5,13 +5,9 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
 from collections.abc import Iterable, Sequence
 
 import click
-
-_QUIET_SECONDS = 1  # a run that ends sooner shows no progress bar
-_BAR_WIDTH = 24
 
 
 def printable(text: str) -> str:
@@ -34,10 +30,11 @@ def say_json(document: object) -> None:
 def complain(level: str, message: str) -> None:
     """Print a message to stderr, with a prefix such as "error: " on each line."""
     for line in message.split("\n"):
-        _to_stderr(f"{level}: {printable(line)}\n")
+        to_stderr(f"{level}: {printable(line)}\n")
 
 
-def _to_stderr(text: str) -> None:
+def to_stderr(text: str) -> None:
+    """Write text that holds none of a model's own."""
     try:
         click.echo(text, err=True, nl=False)
     except OSError:  # stderr is closed; discard it, or the flush at exit would fail too
@@ -70,30 +67,3 @@ def size(count: int) -> str:
         if count >= step:
             return f"{count / step:.1f} {unit}"
     return f"{count} B"
-
-
-class ProgressBar:
-    """A progress callback that draws on a terminal only, and is erased when its block ends."""
-
-    def __init__(self) -> None:
-        self._start, self._is_shown = time.monotonic(), False
-
-    def __enter__(self) -> ProgressBar:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_shown:
-            self._draw("")
-
-    def __call__(self, label: str, done: int, total: int) -> None:
-        """Redraw the bar. A total of 0 means that it is unknown."""
-        if sys.stderr.isatty() and time.monotonic() - self._start > _QUIET_SECONDS:
-            if 0 < done <= total:
-                bar = "#" * (_BAR_WIDTH * done // total)
-                self._draw(f"{label} [{bar:-<{_BAR_WIDTH}}] {done}/{total}")
-            else:
-                self._draw(f"{label} {done}")
-            self._is_shown = True
-
-    def _draw(self, text: str) -> None:
-        _to_stderr(f"\r{text:<78}\r")

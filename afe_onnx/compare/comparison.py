@@ -131,6 +131,8 @@ def compare(
         if session:
             real[_DEFAULT_SESSION], notes = (session, Scores(reference, metric)), session.notes
     cases: list[Case] = []
+    progress = progress or (lambda label, done, total: None)
+    progress("comparing", 0, samples.count)
     replays = [(Replay(runner.run), scores) for runner, scores in real.values()]
     for count, case in enumerate(errors.run(samples, providers), 1):
         feeds, expected, actual = case
@@ -141,8 +143,7 @@ def compare(
             cases[_CASES - 1 :] = [case]
         for run, scores in replays:
             scores.add(expected, run(feeds), feeds)
-        if progress:
-            progress("comparing", count, samples.count)
+        progress("comparing", count, samples.count)
 
     (simulated.asked or simulated.plain).require_evidence()
     layers = find_layers(errors)
@@ -168,8 +169,10 @@ def compare(
         result.reached = None if goal is None else metric.reaches(worst, goal) and not ruined
         result.read_as = asked[0].head.wording if asked[0].head else None
     real, replays = {}, []  # which frees their sessions
+    progress("timing both models", 0, 0)
     result.time_ratio = time_ratio(reference, output, cases[0].feeds, providers)
     if proposed := proposals(errors, layers):
+        progress("trying lines that may help", 0, 0)
         job = annotated._job if isinstance(annotated, Result) else None
         # Top-1 agreement and boxes move in steps, so a smooth metric judges in their place.
         judge = KL if metric and metric.needs_scores else metric or PLAIN_SQNR

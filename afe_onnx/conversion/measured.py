@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from afe_onnx.annotate.lists.resolve import match_list
 from afe_onnx.conversion.verdict import judged
 from afe_onnx.job import Job
-from afe_onnx.pipeline import decide, write
+from afe_onnx.pipeline import decide, request, write
 from afe_onnx.result import Result
 from afe_onnx.runtime.accuracy import Metric
 from afe_onnx.runtime.split import Runs, Split
@@ -33,7 +32,7 @@ def measured_result(job: Job, runs: Runs, metric: Metric | None, goal: float | N
 def _searched(job: Job, runs: Runs, metric: Metric, goal: float) -> Result:
     found = Search(job, runs, metric).run(goal, workers.threads)
     reason, origin = f"the goal for {metric.name} needs it", "goal"
-    matches = match_list(found.lines[len(job.matches) :], job.graph, job.target)
+    matches = request(replace(job, matches=()), found.lines[len(job.matches) :]).matches
     raised = (m._replace(choice=m.choice._replace(reason=reason, origin=origin)) for m in matches)
     job = replace(job, raised=tuple(raised)).warning(*found.notes)
     result = judged(write(job, decide(job)), runs, metric, goal)

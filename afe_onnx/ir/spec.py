@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -46,6 +45,6 @@ class Spec(NamedTuple):
         return self.minifloat or Precision.integer(self.bits, bool(self.block))
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> str:
         """Equal for equal Specs, even where they are about two indexes of one model."""
-        return (*self._replace(tensors=()), *(tensor.name for tensor in self.tensors))
+        return repr(self)

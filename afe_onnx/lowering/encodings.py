@@ -34,7 +34,7 @@ _OLD_VERSION = "0.6.1"  # it maps each name to a list, with an entry for each ch
 DIGEST_KEY = "afe.encodings"  # in the model's metadata; it ties the model to its file
 ACTIVATIONS, PARAMETERS = "activation_encodings", "param_encodings"
 
-Entry = dict[str, Any]
+_Entry = dict[str, Any]
 Encoding = Grid | Precision  # the latter is float16
 
 
@@ -43,7 +43,7 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> dict[str, str]:
     rewrite.drop_holders()
     carriers = _Carriers(rewrite, plan, target).assign()
     final = rewrite.final_namer()
-    sections: dict[str, list[Entry]] = {ACTIVATIONS: [], PARAMETERS: []}
+    sections: dict[str, list[_Entry]] = {ACTIVATIONS: [], PARAMETERS: []}
     for (tensor, rounding), name in carriers.items():
         sections[PARAMETERS if tensor.weight else ACTIVATIONS].append(_entry(final(name), rounding))
     options = target.quantization
@@ -129,7 +129,7 @@ class _Carriers:
         return False
 
 
-def _entry(name: str, grid: Encoding) -> Entry:
+def _entry(name: str, grid: Encoding) -> _Entry:
     """One entry of the file, where a real value is scale * (q + offset), with q in 0..2^bw - 1."""
     if isinstance(grid, Precision):
         return {"name": name, "enc_type": "PER_TENSOR", "dtype": "FLOAT", "bw": grid.bits}
@@ -147,10 +147,10 @@ def _entry(name: str, grid: Encoding) -> Entry:
     }
 
 
-def _by_name(entries: list[Entry]) -> dict[str, list[Entry]]:
+def _by_name(entries: list[_Entry]) -> dict[str, list[_Entry]]:
     """A section in the older format."""
 
-    def channels(entry: Entry) -> Iterator[Entry]:
+    def channels(entry: _Entry) -> Iterator[_Entry]:
         head = {"bitwidth": entry["bw"], "dtype": entry["dtype"].lower()}
         if "scale" not in entry:
             yield head
@@ -165,7 +165,7 @@ def _by_name(entries: list[Entry]) -> dict[str, list[Entry]]:
     return {entry["name"]: list(channels(entry)) for entry in entries}
 
 
-def _as_list(section: dict[str, list[Entry]]) -> Iterator[Entry]:
+def _as_list(section: dict[str, list[_Entry]]) -> Iterator[_Entry]:
     """A section of the older format in the newer one."""
     for name, channels in section.items():
         first = channels[0]

@@ -6,7 +6,10 @@ import threading
 from functools import lru_cache
 from typing import Any
 
+from onnx import helper
+
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.weight import Array, Weight
 from afe_onnx.runtime.spool import Spool
 
@@ -68,8 +71,9 @@ class ShelvedWeight(Weight):
 
     __slots__ = ("_index", "_shelf")
 
-    def __init__(self, shelf: Shelf, element: int, values: Array) -> None:
-        super().__init__(element, values.shape)
+    def __init__(self, shelf: Shelf, values: Array) -> None:
+        element = Precision.FLOAT8.element if values.dtype.kind not in "iu" else None
+        super().__init__(element or helper.np_dtype_to_tensor_dtype(values.dtype), values.shape)
         self._shelf, self._index = shelf, shelf.put(values.reshape(-1))
 
     def read(self, start: int, stop: int) -> Array:

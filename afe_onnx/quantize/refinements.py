@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Refinements:
     """All that the refiners found. `Grids` applies it to each plan."""
 
     ranges: dict[str, Extent] = field(default_factory=dict)  # for 8-bit grids, by tensor
-    weights: dict[Hashable, RefinedWeight] = field(default_factory=dict)  # by Spec.key
+    weights: dict[str, RefinedWeight] = field(default_factory=dict)  # by Spec.key
     means: dict[str, Means] = field(default_factory=dict)  # by product
     losses: dict[str, float] = field(default_factory=dict)  # what each weight's rounding costs
 

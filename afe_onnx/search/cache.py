@@ -16,6 +16,7 @@ from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.search.scorer import Trial
 from afe_onnx.search.workers import Workers
 
+_USUAL, _FEW = 80, 8  # simulations of a whole search, and those that follow any step
 _HEADING = "afe search journal"
 
 
@@ -82,7 +83,7 @@ class ScoreCache:
         size = 2 * self.workers.width
         for batch in (new[start : start + size] for start in range(0, len(new), size)):
             if self.progress:
-                self.progress(label, self.simulated, 0)
+                self.progress(label, self.simulated, max(_USUAL, self.simulated + len(new) + _FEW))
             if time.monotonic() > self.deadline:
                 raise OutOfTimeError
             for trial, error in zip(batch, self.workers.scores(batch), strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,6 +25,12 @@ class Cost(NamedTuple):
     share: float = 0.0  # of the multiply-accumulates, that are above the lowest precision
     weight_bytes: int = 0
 
+    @staticmethod
+    def sum(costs: Iterable[Cost]) -> Cost:
+        """Of several parts."""
+        parts = list(costs)
+        return Cost(sum(part.share for part in parts), sum(part.weight_bytes for part in parts))
+
 
 class Costs:
     """Prices lists and lines, for one problem."""
@@ -38,8 +45,7 @@ class Costs:
 
     def of(self, candidate: Candidate) -> Cost:
         """The cost of the whole model under a list."""
-        costs = self._by_node(candidate).values()
-        return Cost(sum(cost.share for cost in costs), sum(cost.weight_bytes for cost in costs))
+        return Cost.sum(self._by_node(candidate).values())
 
     def price(self, cost: Cost) -> float:
         """One number: raising all the arithmetic costs as much as doubling the weights."""

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 
-from afe_onnx.annotate.lists import quoted
 from afe_onnx.runtime.split import Split
 from afe_onnx.search.cache import ScoreCache
 from afe_onnx.search.costs import Cost, Costs
+from afe_onnx.search.patterns import Entry, Pattern, candidate_of, entries_of, shortened
 from afe_onnx.search.ranking import rank
 from afe_onnx.search.scorer import Trial
 from afe_onnx.search.strategy import Goal, Strategy
@@ -17,6 +17,7 @@ from afe_onnx.search.units import Candidate, Line, all_at
 
 _RANKING_SAMPLES = 3
 _SWITCHES = 0.02  # the price of a line for every unit, so that no line is free
+_TRIES = 16  # to drop lines once patterns have raised more
 _SURPRISE = 2  # with so many times the allowed error, the ranking has missed something
 
 
@@ -64,13 +65,32 @@ class Fitting:
         self._choose_top(few)
         return self._ranked(few).within(fits, aim)
 
-    def lines(self, candidate: Candidate) -> list[str]:
-        """The candidate as a promote list, with what each line buys and costs."""
-        units = self._problem.units
-        return [
-            f"{quoted(units[line[0]].name)} {line[1]}  # {self._comment(candidate, line)}"
-            for line in sorted(candidate)
-        ]
+    def short_list(
+        self, candidate: Candidate, patterns: Callable[[], list[Pattern]]
+    ) -> list[Entry]:
+        """A candidate in fewer lines, if those hold too. Spare lines are then dropped."""
+        entries = shortened(candidate, self._problem, patterns, self._prices)
+        whole = candidate_of(entries)
+        if not self._holds(whole):
+            return entries_of(candidate, self._problem.units)
+        doubtful = sorted(entries, key=self._gain) if whole != candidate else []
+        count, tries = 1, 0
+        while doubtful and tries < _TRIES and not self.goal.is_tight(candidate_of(entries)):
+            rest, tries = [entry for entry in entries if entry not in doubtful[:count]], tries + 1
+            if self.goal.measure(
+                less := candidate_of(rest), "dropping lines"
+            ) <= self.goal.error and self._holds(less):
+                entries, doubtful, count = rest, doubtful[count:], count * 2
+            else:
+                doubtful, count = doubtful[count == 1 :], 1
+        return entries
+
+    def lines(self, entries: list[Entry]) -> list[str]:
+        """The entries as a promote list, with what each line buys and costs."""
+        return [f"{entry}  # {self._comment(entries, entry)}" for entry in entries]
+
+    def _gain(self, entry: Entry) -> float:
+        return sum(map(self._strategy.gain, entry.lines)) if self._strategy else 0.0
 
     def _holds(self, candidate: Candidate) -> bool:
         return self.error(candidate) <= self.goal.error
@@ -92,31 +112,37 @@ class Fitting:
     def _line_costs(self) -> dict[Line, Cost]:
         return self._costs.of_lines()
 
+    @cached_property
+    def _prices(self) -> dict[Line, float]:
+        each, ladder = _SWITCHES / len(self._problem.units), self._problem.target.ladder
+        costs = self._line_costs.items()
+        return {
+            line: self._costs.price(cost) + each * ladder.index(line[1]) for line, cost in costs
+        }
+
     def _ranked(self, samples: tuple[int, ...]) -> Strategy:
         units, ladder = self._problem.units, self._problem.target.ladder
-        prices = {
-            line: self._costs.price(cost) + _SWITCHES / len(units) * ladder.index(line[1])
-            for line, cost in self._line_costs.items()
-        }
         steps = ladder[1 : ladder.index(self.top) + 1]
-        return Strategy(rank(self.scores, units, samples, steps), prices, self.everything)
+        return Strategy(rank(self.scores, units, samples, steps), self._prices, self.everything)
 
-    def _comment(self, candidate: Candidate, line: Line) -> str:
-        seen, strategy = self.scores.seen, self._strategy
-        if strategy is None or Trial(candidate, self.goal.sets[0]) not in seen:
+    def _comment(self, entries: list[Entry], entry: Entry) -> str:
+        seen, candidate = self.scores.seen, candidate_of(entries)
+        if self._strategy is None or Trial(candidate, self.goal.sets[0]) not in seen:
             return "not tried alone"
-        without = candidate - {line}
+        without = candidate_of([other for other in entries if other is not entry])
         tried = [
             (seen.get(Trial(without, s)), seen.get(Trial(candidate, s))) for s in self.goal.sets
         ]
         pairs = [(one, other) for one, other in tried if one is not None and other is not None]
         error = seen[Trial(candidate, self.goal.sets[0])]
-        before, after = max(pairs, default=(error + strategy.gain(line), error))
-        gain, cost = self._problem.objective.describe_gain(before, after), self._line_costs[line]
+        before, after = max(pairs, default=(error + self._gain(entry), error))
+        gain = self._problem.objective.describe_gain(before, after)
+        cost = Cost.sum(self._line_costs[line] for line in entry.lines)
         growth = cost.weight_bytes / (self._costs.start.weight_bytes or 1)
         price = f"{cost.share:.1%} of the MACs"
         price += f" and {growth:.1%} more weight bytes" if round(growth, 3) else ""
-        return f"buys {'' if pairs else 'about '}{gain} for {price}"
+        count = f"{len(entry.lines)} layers; " * (len(entry.lines) > 1)
+        return f"{count}buys {'' if pairs else 'about '}{gain} for {price}"
 
 
 def _few(samples: tuple[int, ...]) -> tuple[int, ...]:

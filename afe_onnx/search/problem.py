@@ -66,6 +66,8 @@ def build_problem(
     graph, target = job.graph, job.target
     if target.format.has_grids and is_quantized(graph):
         raise ModelError("the model is already quantized; search on its float original")
+    if progress:
+        progress("running the float model", 0, 0)
     planner = Planner(graph, target)
     units = find_units(planner, planner.precisions(job.pins))
     graph = simulation_graph(job, samples, providers, progress)

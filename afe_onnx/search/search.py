@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -27,10 +28,19 @@ from afe_onnx.search import workers
 from afe_onnx.search.cache import Journal, OutOfTimeError, ScoreCache
 from afe_onnx.search.costs import Costs
 from afe_onnx.search.fitting import Fitting
+from afe_onnx.search.kept import calibrated_once
+from afe_onnx.search.patterns import (
+    Entry,
+    Pattern,
+    candidate_of,
+    entries_of,
+    find_patterns,
+    shortened,
+)
 from afe_onnx.search.problem import build_problem, fingerprint
 from afe_onnx.search.scorer import CandidateScorer
 from afe_onnx.search.units import Candidate
-from afe_onnx.search.verification import Aim, real_errors
+from afe_onnx.search.verification import Aim, RealErrors, real_errors
 from afe_onnx.targets.registry import TargetLike, load_target
 
 _ATTEMPTS = 4
@@ -70,13 +80,16 @@ def search_list(
     providers: Sequence[str] = (),
     progress: Progress | None = None,
     shapes: Shapes | None = None,
+    calibration: str | os.PathLike[str] | None = None,
 ) -> SearchResult:
     """`metric` is "sqnr", "kl", "top1", "cosine", "boxes", or a function where higher is better.
 
     Scores are noted in the file `journal`, from which an interrupted search resumes.
+    The file `calibration` keeps what the samples have shown, for any later search of this model.
     """
     chosen = PLAIN_SQNR if metric is worst_sqnr else metric_named(metric, goal)
-    search = Search.of(model, target, data, promote, chosen, providers, progress, shapes)
+    kept = Path(calibration) if calibration else None
+    search = Search.of(model, target, data, promote, chosen, providers, progress, shapes, kept)
     pool = partial(workers.borrowed, executor) if executor else workers.threads
     return search.run(goal, pool, max_seconds, Path(journal) if journal else None)
 
@@ -86,7 +99,7 @@ class Search:
 
     def __init__(self, job: Job, runs: Runs, metric: Metric) -> None:
         """The search sees only the samples of `runs`, and holds back those that it does."""
-        self._started, self._progress, self.job = time.monotonic(), runs.progress, job
+        self._progress, self.job = runs.progress, job
         self.problem = build_problem(job, list(runs), metric, runs.providers, runs.progress)
         places = [
             [i for i, held in enumerate(runs.is_held_back) if held == side] for side in (0, 1)
@@ -94,7 +107,17 @@ class Search:
         self._split, self._warnings = Split(tuple(places[0]), tuple(places[1])), list[str]()
         self._scorer = CandidateScorer(self.problem)
         self._costs = Costs(self._scorer)
-        self._real = cache(partial(real_errors, self.job, self.problem, self._split))
+        self._checked = cache(partial(real_errors, self.job, self.problem, self._split))
+        self._patterns = cache(self._find_patterns)
+
+    def _find_patterns(self) -> list[Pattern]:
+        plan = self._scorer.plan(Candidate(), with_scales=False)
+        return list(find_patterns(self.job, self.problem.units, plan))
+
+    def _real(self, entries: list[Entry]) -> RealErrors:
+        if self._progress:
+            self._progress("running the written model", 0, 0)
+        return self._checked(tuple(entries))
 
     @staticmethod
     def of(
@@ -106,17 +129,20 @@ class Search:
         providers: Sequence[str] = (),
         progress: Progress | None = None,
         shapes: Shapes | None = None,
+        kept: Path | None = None,
     ) -> Search:
-        """Calibrate a model, and search on all of the samples."""
-        started = time.monotonic()
+        """Calibrate a model, to search on all of the samples. The file `kept` saves that work."""
         job, samples = prepare(load_graph(model), load_target(target), data, shapes=shapes)
         assert samples, "a search has data"
         job, samples = request(job, promote), samples.replayable()
         uses_samples = job.target.format.uses_samples(job.graph, job.target)
-        job = calibrate(job, samples if uses_samples else None, providers, progress)
         job = replace(job, inputs=(*job.inputs, *job.source.model.files))
+        if uses_samples and kept:
+            job = calibrated_once(job, samples, kept, providers, progress)
+        else:
+            job = calibrate(job, samples if uses_samples else None, providers, progress)
         search = Search(job, Runs(samples, Split.of_samples(samples), providers, progress), metric)
-        search._started, search._warnings = started, samples.warnings
+        search._warnings = samples.warnings
         return search
 
     def run(
@@ -127,7 +153,7 @@ class Search:
         journal: Path | None = None,
     ) -> SearchResult:
         """Search, and check the list on the model that `afe annotate` would write."""
-        allowed, empty = self.problem.objective.metric.to_error(goal), Candidate()
+        allowed, empty = self.problem.objective.metric.to_error(goal), list[Entry]()
         # Other samples give another mean, so the aim lies a standard error inside the goal.
         aim = allowed / (1 + min(self._real(empty).spread, _WIDEST_MARGIN))
         if not self.problem.units or self._real(empty).worst <= aim:
@@ -135,42 +161,49 @@ class Search:
         with pool(self._scorer) as pooled:
             scores = ScoreCache(pooled, Journal(journal, fingerprint(self.problem)), self._progress)
             fitting = Fitting(scores, self._costs, self._split)
-            scores.deadline = self._started + (math.inf if max_seconds is None else max_seconds)
+            scores.deadline = time.monotonic() + (math.inf if max_seconds is None else max_seconds)
             try:
-                candidate = self._verified(fitting, aim)
+                entries = self._verified(fitting, aim)
             except OutOfTimeError:
                 result = self._result(self._best_so_far(fitting, allowed), allowed, fitting)
                 note = "time ran out, so the list may have lines to spare; run again to go on"
                 return replace(result, notes=[note])
         scores.journal.discard()
-        return self._result(candidate, allowed, fitting)
+        return self._result(entries, allowed, fitting)
 
-    def _verified(self, fitting: Fitting, allowed: float) -> Candidate:
+    def _verified(self, fitting: Fitting, allowed: float) -> list[Entry]:
         """A runtime can round in its own way, so the aim is corrected by the real model's error."""
         aim, passing = Aim(allowed), []
         for _ in range(_ATTEMPTS):
             if (candidate := fitting.cheapest(aim.error)) is None:
                 break
-            if (real := self._real(candidate).worst) <= allowed:
-                passing.append(candidate)
-            if not aim.correct(fitting.error(candidate), real):
+            entries = fitting.short_list(candidate, self._patterns)
+            if (real := self._real(entries).worst) <= allowed:
+                passing.append(entries)
+            if not aim.correct(fitting.error(candidate_of(entries)), real):
                 break
         if passing:
-            return min(passing, key=lambda each: self._costs.price(self._costs.of(each)))
-        return min(Candidate(), fitting.everything, key=lambda each: self._real(each).worst)
+            return min(
+                passing, key=lambda each: self._costs.price(self._costs.of(candidate_of(each)))
+            )
+        return min([], self._everything(fitting), key=lambda each: self._real(each).worst)
 
-    def _best_so_far(self, fitting: Fitting, allowed: float) -> Candidate:
-        best = fitting.goal.last_passed
-        return best if best and self._real(best).worst <= allowed else fitting.everything
+    def _best_so_far(self, fitting: Fitting, allowed: float) -> list[Entry]:
+        best = entries_of(fitting.goal.last_passed or Candidate(), self.problem.units)
+        return best if best and self._real(best).worst <= allowed else self._everything(fitting)
+
+    def _everything(self, fitting: Fitting) -> list[Entry]:
+        return shortened(fitting.everything, self.problem, self._patterns, defaultdict(float))
 
     def _result(
-        self, candidate: Candidate, allowed: float, fitting: Fitting | None = None
+        self, entries: list[Entry], allowed: float, fitting: Fitting | None = None
     ) -> SearchResult:
-        real, cost = self._real(candidate), self._costs.of(candidate)
+        candidate = candidate_of(entries)
+        real, cost = self._real(entries), self._costs.of(candidate)
         to_value, is_reached = self.problem.objective.metric.to_value, real.worst <= allowed
         kept = [f"{quoted(m.selector)} {m.choice.precision}  # kept" for m in self.job.matches]
         return SearchResult(
-            kept + (fitting.lines(candidate) if fitting else []),
+            kept + (fitting.lines(entries) if fitting else []),
             to_value(real.overall),
             is_reached,
             cost.share,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from afe_onnx.annotate.lists import quoted
 from afe_onnx.compare.reading import graph_of, read_back
 from afe_onnx.compare.toolchain import default_session
 from afe_onnx.job import Job
@@ -13,8 +12,8 @@ from afe_onnx.pipeline import decide, request, write
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.split import Split
+from afe_onnx.search.patterns import Entry
 from afe_onnx.search.problem import Problem
-from afe_onnx.search.units import Candidate
 
 _NEAR = 0.15  # a real error this far below the allowed one is worth no further search
 
@@ -33,7 +32,7 @@ class RealErrors(NamedTuple):
         return self.overall if self.held_back is None else max(self.overall, self.held_back)
 
 
-def real_errors(job: Job, problem: Problem, split: Split, candidate: Candidate) -> RealErrors:
+def real_errors(job: Job, problem: Problem, split: Split, entries: tuple[Entry, ...]) -> RealErrors:
     """Annotate as `afe annotate` would, and run that as `afe compare` would."""
     samples, providers = problem.samples, problem.providers
     overall, held_back, spreads = [], [], [0.0]
@@ -46,7 +45,7 @@ def real_errors(job: Job, problem: Problem, split: Split, candidate: Candidate) 
             held_back.append(problem.objective.error(*picked))
             spreads.append(problem.objective.spread(*picked))
 
-    job = request(job, [f"{quoted(problem.units[u].name)} {p}" for u, p in sorted(candidate)])
+    job = request(job, list(map(str, entries)))
     result = write(job, decide(job))
     graph = graph_of(result, job.source)
     output = read_back(result, graph, job.source, job.target, samples, providers)

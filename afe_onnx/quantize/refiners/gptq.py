@@ -70,7 +70,7 @@ def _learn(study: Study, node: Node, matrix: Matrix, rows: InputRows) -> None:
         matrix.on(weight, grid).error(rows.held_back),
     )
     if refined.relative < nearest.relative:
-        integers = ShelvedWeight(study.shelf, grid.element, matrix.as_stored(steps))
+        integers = ShelvedWeight(study.shelf, matrix.as_stored(steps))
         study.found.weights[spec.key] = RefinedWeight(integers, own)
     if spec.precision is study.target.lowest:
         study.errors[name] = min(refined, nearest)
