@@ -14,7 +14,7 @@ from afe_onnx.annotate.rules import rule_pins
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node
-from afe_onnx.ir.plan import Choice, Constraints, Limit, Pin, Rank
+from afe_onnx.ir.plan import Choice, Constraints, Limit, Pin, Rank, pins_of
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
@@ -55,7 +55,7 @@ def _operator_classes(graph: Graph, target: Target) -> Iterator[Pin]:
     for op in operators.high:
         classes[op] = Choice(target.highest, f"the target keeps {op} high", "target", rank)
     for op, choice in classes.items():
-        yield from (Pin(node, choice) for node in graph.nodes_of(op))
+        yield from pins_of(graph.nodes_of(op), choice)
 
 
 def _without_kernel(graph: Graph, target: Target) -> Iterator[tuple[Node, Limit]]:

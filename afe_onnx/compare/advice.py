@@ -15,8 +15,8 @@ from afe_onnx.compare.reading import Annotated
 from afe_onnx.errors import AfeError
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.frontend.opset import with_opset_from
-from afe_onnx.ir.graph import Graph
-from afe_onnx.ir.plan import Choice, Pin, Rank, Roundings, nodes_by_name
+from afe_onnx.ir.graph import Graph, nodes_by_name
+from afe_onnx.ir.plan import Choice, Pin, Rank, Roundings
 from afe_onnx.job import Job
 from afe_onnx.preparation import prepare
 from afe_onnx.runtime.accuracy import Accuracy, Metric

@@ -9,8 +9,7 @@ from afe_onnx.analysis.walks import users
 from afe_onnx.annotate.lists import quoted
 from afe_onnx.compare.layers import Layer, worst_layers
 from afe_onnx.compare.tensors import TensorErrors
-from afe_onnx.ir.graph import Tensor
-from afe_onnx.ir.plan import nodes_by_name
+from afe_onnx.ir.graph import Tensor, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 

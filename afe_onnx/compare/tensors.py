@@ -13,8 +13,7 @@ from afe_onnx.analysis.saturation import only_saturates
 from afe_onnx.compare.outputs import Case
 from afe_onnx.compare.reading import Annotated
 from afe_onnx.compare.taps import Tap, TappedRun, paired
-from afe_onnx.ir.graph import Graph, Node, Tensor
-from afe_onnx.ir.plan import nodes_by_name
+from afe_onnx.ir.graph import Graph, Node, Tensor, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rescaled import rescaled_tensors
 from afe_onnx.ir.types import precision_of

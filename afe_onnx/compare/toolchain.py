@@ -14,7 +14,8 @@ from afe_onnx.compare.outputs import Scores
 from afe_onnx.errors import DataError, ModelError
 from afe_onnx.frontend import ModelLike, read_model
 from afe_onnx.frontend.index import index_model
-from afe_onnx.ir.plan import Plan, nodes_by_name
+from afe_onnx.ir.graph import nodes_by_name
+from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
 from afe_onnx.lowering.integer_io import with_float_io

@@ -9,8 +9,8 @@ from afe_onnx.analysis.walks import origin
 from afe_onnx.annotate.solvers.marks.existing import existing_marks
 from afe_onnx.annotate.solvers.marks.inherit import inherit
 from afe_onnx.frontend import index_model
-from afe_onnx.ir.graph import Graph, Node, Tensor
-from afe_onnx.ir.plan import Plan, nodes_by_name
+from afe_onnx.ir.graph import Graph, Node, Tensor, nodes_by_name
+from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io

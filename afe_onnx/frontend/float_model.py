@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from afe_onnx.frontend.rebuild import rebuilt
-from afe_onnx.ir.graph import Graph
-from afe_onnx.ir.plan import nodes_by_name
+from afe_onnx.ir.graph import Graph, nodes_by_name
 from afe_onnx.ir.rewrite import Rewrite
 
 

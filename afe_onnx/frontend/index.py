@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto
@@ -39,7 +40,7 @@ def index_model(model: Model) -> Graph:
         raise ModelError("the graph has no outputs; export the model again")
     nodes = list(_in_running_order(main) if indexer.scopes[1:] else main.nodes)
     for position, node in enumerate(nodes):
-        node.position = position
+        node.position = node.stored_at if position == node.stored_at else position  # one int
     tensors, repeated = _unique_tensor_names(indexer.names)
     _check_text([*(node.name for node in nodes), *tensors])
     renamed = _name_nodes([node for scope in indexer.scopes for node in scope.nodes])
@@ -138,16 +139,20 @@ class _Indexer:
         here. In most models that is all of them, which saves a second pass and the sorting.
         """
         connected = 0
-        for proto in scope.proto.node:
+        for index, proto in enumerate(scope.stored_nodes):
             key = proto.op_type, proto.domain
             op, signature = self.operators.get(key) or self._operator(*key)
-            node = Node(proto.name, op, proto, scope, signature, [], [])
-            is_next = connected == len(scope.nodes) and signature and not signature.has_subgraphs
-            is_connected = is_next and _connect_if_defined(node, names)
+            node = Node(proto.name, op, index, scope, signature, [], [])
+            is_next = connected == index and signature and not signature.has_subgraphs
+            is_connected = is_next and _connect_if_defined(node, proto.input[:], names)
             scope.nodes.append(node)
-            for name in proto.output[:]:
-                node.outputs.append(_define(Tensor(name, scope, node), names) if name else ABSENT)
-            if node.outputs:
+            if len(outputs := proto.output[:]) == 1 and outputs[0]:  # most nodes, and in less room
+                node.output = _define(Tensor(outputs[0], scope, node), names)
+                node.outputs = [node.output]
+            elif outputs:
+                node.outputs = [
+                    _define(Tensor(n, scope, node), names) if n else ABSENT for n in outputs
+                ]
                 node.output = node.outputs[0]
             if op in ("Constant", "ConstantOfShape") and node.output is not ABSENT:
                 self._read_constant(node)
@@ -198,17 +203,18 @@ def _define(tensor: Tensor, names: Names) -> Tensor:
     return tensor
 
 
-def _connect_if_defined(node: Node, names: Names) -> bool:
+def _connect_if_defined(node: Node, inputs: list[Any], names: Names) -> bool:
     """Give a node its inputs, and return True, if `names` has them all."""
-    inputs = []
-    for name in node.proto.input[:]:
-        if (tensor := names.get(name) if name else ABSENT) is None:
-            return False
-        inputs.append(tensor)
+    for index, name in enumerate(inputs):  # a list that is filled in place has no spare room
+        inputs[index] = names.get(name) if name else ABSENT
+    if None in inputs:
+        return False
     node.inputs = inputs
     for index, tensor in enumerate(inputs):
-        if tensor is not ABSENT:
+        if tensor.uses:
             tensor.uses.append((node, index))
+        elif tensor is not ABSENT:
+            tensor.uses = [(node, index)]
     return True
 
 

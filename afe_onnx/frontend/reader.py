@@ -88,7 +88,9 @@ def _read(source: Source, label: str, folder: Path) -> Model:
 
         try:
             pieces = message.splice(stub, LARGE_BYTES, wire.MAX_NODES)
-            model.proto.ParseFromString(b"".join(p for p in pieces if isinstance(p, bytes)))
+            data = b"".join(p for p in pieces if isinstance(p, bytes))
+            del pieces
+            model.proto.ParseFromString(data)
         except (wire.WireError, DecodeError) as error:
             raise ModelError(f"{label} {_diagnosis(message)}") from error
         if not model.proto.HasField("graph"):

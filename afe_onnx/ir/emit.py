@@ -8,16 +8,18 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from afe_onnx.ir.edits import Edits
 from afe_onnx.ir.graph import Graph, Node, Scope, Tensor, subgraphs
-from afe_onnx.ir.model import Model, copy_except
+from afe_onnx.ir.model import Model, PackedModel, copy_except
 from afe_onnx.ir.names import Namer
 from afe_onnx.ir.ports import ports
 from afe_onnx.ir.types import set_element, set_shape
 
 _LISTS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+_PACKED_AT_ONCE = 2048  # nodes
 _MODERN_IR = 4  # before it there was no BF16, and every initializer had to be an input too
 
 
@@ -27,6 +29,9 @@ class Emitter:
     def __init__(self, graph: Graph, edits: Edits, node_names: Namer) -> None:
         self.graph, self.edits, self.node_names = graph, edits, node_names
         self.out = Model(ModelProto(), list(edits.stored.weights), graph.model.files)
+        self.packed: list[bytes] = []
+        self._packing: GraphProto | None = None  # the main graph, if its nodes are to be packed
+        self._part = GraphProto()  # those that are not packed yet
         self.aliases: dict[str, str] = {}  # for the outputs of bypassed nodes
         self.renamed: dict[str, str] = {}
         for node in sorted(edits.bypassed, key=lambda node: node.position):
@@ -37,15 +42,15 @@ class Emitter:
     @cached_property
     def tensor_names(self) -> Namer:
         """Gives out tensor names that are not in use."""
-        return Namer(chain(self.graph.tensors, self.edits.homes))
+        return Namer(self.edits.homes, self.graph.tensors)
 
     def final_name(self, name: str) -> str:
         """The name that a tensor has in the output."""
         name = self.aliases.get(name, name)
         return self.renamed.get(name, name)
 
-    def model(self) -> Model:
-        """Build the edited model."""
+    def model(self, packs: bool = False) -> Model:
+        """Build the edited model, with `packs` as a PackedModel."""
         source, proto = self.graph.model.proto, self.out.proto
         copy_except(source, proto, ("graph", "opset_import"))
         opsets = dict(self.edits.opsets)
@@ -65,10 +70,24 @@ class Emitter:
         if self.edits.added or self.edits.unlisted or has_bfloat16:
             proto.ir_version = max(proto.ir_version, _MODERN_IR)
         self.removed = set(self._removed())
-        self.reads = {node: self._reads(node) for node in self._edited() - self.removed}
+        self.edited = self._edited() - self.removed
         self.gone = self._orphans() | self.aliases.keys() | self._unmade()
+        self._packing = proto.graph if packs else None
         self._emit_scope(self.graph.main, proto.graph)
-        return self.out
+        return (
+            PackedModel(self.out, [*self.packed, self._part.SerializeToString()])
+            if packs
+            else self.out
+        )
+
+    def _nodes_of(self, out: GraphProto) -> RepeatedCompositeFieldContainer[NodeProto]:
+        """Where a graph's next node goes."""
+        if out is not self._packing:
+            return out.node
+        if len(self._part.node) >= _PACKED_AT_ONCE:
+            self.packed.append(self._part.SerializeToString())
+            self._part = GraphProto()
+        return self._part.node
 
     def _removed(self) -> Iterator[Node]:
         """The nodes that are bypassed or replaced, and those in the subgraphs that go with them."""
@@ -140,11 +159,15 @@ class Emitter:
 
     def _orphans(self) -> set[str]:
         """The constants that have lost their last reader. Their nodes join `self.removed`."""
+        rewired = (node.input(i) for node, some in self.edits.rewired.items() for i in some)
+        if not (self.removed or self.edits.dropped or any(t.is_static for t in rewired)):
+            return set()
         new = chain(*self.edits.inserted.values(), *self.edits.replaced.values())
-        inserted = [inner.input[:] for node in new for inner in _with_inner_nodes(node)]
-        gained = Counter(chain.from_iterable(self.reads.values()))
+        inserted = (inner.input[:] for node in new for inner in _with_inner_nodes(node))
+        gained = Counter(chain.from_iterable(map(self._reads, self.edited)))
         gained.update(self.aliases.get(name, name) for names in inserted for name in names)
-        lost = Counter(t.name for node in chain(self.removed, self.reads) for t in node.inputs)
+        changed = chain(self.removed, self.edited)
+        lost = Counter(t.name for node in changed for t in node.inputs if t.is_static)
 
         def is_orphan(tensor: Tensor) -> bool:
             name = tensor.name
@@ -179,13 +202,11 @@ class Emitter:
     def _emit_content(self, scope: Scope, out: GraphProto) -> None:
         self._emit_weights(scope, out)
         self._emit_new(self.edits.inserted.get(scope, ()), out)
-        add_node = out.node.add
         for node in scope.nodes:
             if node not in self.removed:
-                proto = add_node()
-                proto.CopyFrom(node.proto)
-                if node in self.reads:
-                    self._edit_node(node, proto)
+                (nodes := self._nodes_of(out)).append(node.proto)
+                if node in self.edited:
+                    self._edit_node(node, nodes[-1])
             elif node in self.edits.replaced:
                 if body := self.edits.inlined.get(node):
                     self._emit_content(body, out)
@@ -215,7 +236,9 @@ class Emitter:
             name = self.final_name(tensor.name)
             if tensor in self.edits.initializers_as_constants:
                 node_name = self.node_names.fresh(f"{name}/Constant")
-                stored = _value_of(out.node.add(op_type="Constant", output=[name], name=node_name))
+                stored = _value_of(
+                    self._nodes_of(out).add(op_type="Constant", output=[name], name=node_name)
+                )
             else:
                 stored = out.initializer.add()
             stored.CopyFrom(source)
@@ -231,16 +254,14 @@ class Emitter:
 
     def _emit_new(self, nodes: Iterable[NodeProto], out: GraphProto) -> None:
         for source in nodes:
-            copy = out.node.add()
-            copy.CopyFrom(source)
-            for node in _with_inner_nodes(copy):
+            (added := self._nodes_of(out)).append(source)
+            for node in _with_inner_nodes(added[-1]) if self.changed_names else ():
                 for names in (node.input, node.output):
                     if not self.changed_names.isdisjoint(names[:]):
                         names[:] = map(self.final_name, names[:])
 
     def _edit_node(self, node: Node, out: NodeProto) -> None:
-        out.name = node.name
-        inputs = self.reads[node]
+        out.name, inputs = node.name, self._reads(node)
         outputs = self.edits.outputs.get(node) or [tensor.name for tensor in node.outputs]
         if renamed := self.renamed:
             inputs = [renamed.get(name, name) for name in inputs]
@@ -292,7 +313,9 @@ class Emitter:
                 name = self.tensor_names.fresh(f"{tensor.name}_returned")
             if name != value and name not in returned:
                 node_name = self.node_names.fresh(f"{name}/Identity")
-                out.node.add(op_type="Identity", input=[value], output=[name], name=node_name)
+                self._nodes_of(out).add(
+                    op_type="Identity", input=[value], output=[name], name=node_name
+                )
             returned.add(name)
             self._declare(out.output.add(), info, source)
             out.output[-1].name = name

@@ -63,7 +63,7 @@ class Node:
 
     name: str
     op: str  # "Conv", or with its domain where it is not a standard operator: "com.acme.Conv"
-    proto: NodeProto  # for its attributes; its names may be out of date
+    stored_at: int  # among the nodes of its scope's protobuf; -1 for a scope's exit
     scope: Scope
     signature: Signature | None
     inputs: list[Tensor]
@@ -77,6 +77,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"Node({self.name!r})"
+
+    @property
+    def proto(self) -> NodeProto:
+        """For its attributes; its names may be out of date. Holding each would cost much room."""
+        return self.scope.stored_nodes[self.stored_at] if self.stored_at >= 0 else NodeProto()
 
     def input(self, index: int) -> Tensor:
         """The input of this index, or ABSENT if the node has none there."""
@@ -108,7 +113,8 @@ class Scope:
 
     def __post_init__(self) -> None:
         # The scope's outputs are this node's inputs, so being returned is a use like any other.
-        self.exit = Node(EXIT, EXIT, NodeProto(), self, None, [], [])
+        self.exit = Node(EXIT, EXIT, -1, self, None, [], [])
+        self.stored_nodes = self.proto.node
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -170,6 +176,11 @@ class Graph:
         if key not in self._facts:
             self._facts[key] = analysis(self, *arguments)
         return cast(T, self._facts[key])
+
+
+def nodes_by_name(graph: Graph) -> dict[str, Node]:
+    """All nodes by their names. Ask with `graph.fact(nodes_by_name)`."""
+    return {node.name: node for node in graph.nodes}
 
 
 def _by_op(graph: Graph) -> dict[str, list[Node]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,6 +54,11 @@ class Model:
         """The model's own metadata entries, by key."""
         return {entry.key: entry.value for entry in self.proto.metadata_props}
 
+    @property
+    def unpacked(self) -> tuple[ModelProto, list[bytes]]:
+        """The protobuf as it is now, and any nodes that it still lacks, as a graph's bytes."""
+        return self.proto, []
+
     def weight_in(self, tensor: TensorProto) -> Weight:
         """The values of one of this model's TensorProtos, whether it is a stub or not."""
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -77,6 +83,30 @@ class Model:
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value=f"#{len(self.weights)}")
         self.weights.append(weight)
+
+
+class PackedModel(Model):
+    """A model whose main graph's nodes are held as bytes, in a fifth of the room.
+
+    It can be saved as it is. They join the protobuf when that is asked for.
+    """
+
+    def __init__(self, rest: Model, nodes: list[bytes]) -> None:
+        self._rest, self._nodes, self.weights, self.files = rest, nodes, rest.weights, rest.files
+
+    @cached_property
+    def proto(self) -> ModelProto:  # type: ignore[override]
+        while self._nodes:
+            self._rest.proto.graph.MergeFromString(self._nodes.pop(0))
+        return self._rest.proto
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._rest.metadata
+
+    @property
+    def unpacked(self) -> tuple[ModelProto, list[bytes]]:
+        return self._rest.proto, self._nodes
 
 
 def clear_values(tensor: TensorProto) -> None:

@@ -6,9 +6,11 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
-from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
+from afe_onnx.ir.graph import Graph, Node, Operand, Tensor, nodes_by_name
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.spec import Spec
@@ -67,8 +69,12 @@ def pin(
     subjects: Iterable[Subject], reason: str, precision: Precision = Precision.FLOAT32
 ) -> Iterator[Pin]:
     """The pins for a rule to yield: each asks that one node or tensor have this precision."""
-    choice = Choice(precision, reason, "rule", Rank.RULE)
-    return (Pin(subject, choice) for subject in subjects)
+    return pins_of(subjects, Choice(precision, reason, "rule", Rank.RULE))
+
+
+def pins_of(subjects: Iterable[Subject], choice: Choice) -> Iterator[Pin]:
+    """A pin for each subject. There may be very many, and a NamedTuple's constructor is slow."""
+    return map(partial(tuple.__new__, Pin), zip(subjects, repeat(choice)))
 
 
 class Limit(NamedTuple):
@@ -182,8 +188,3 @@ class Plan:
             lines = ",".join(f"\n    {json.dumps(item)}" for item in entries)
             parts.append(f'"{key}": [{lines}\n  ]')
         return "{\n  " + ",\n  ".join(parts) + "\n}\n"
-
-
-def nodes_by_name(graph: Graph) -> dict[str, Node]:
-    """All nodes by their names. Ask with `graph.fact(nodes_by_name)`."""
-    return {node.name: node for node in graph.nodes}

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from afe_onnx.ir.edits import Edits
 from afe_onnx.ir.emit import Emitter
-from afe_onnx.ir.graph import Graph, Node, Operand, Scope, Tensor
+from afe_onnx.ir.graph import Graph, Node, Operand, Scope, Tensor, nodes_by_name
 from afe_onnx.ir.holder import MCT_DOMAIN
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.names import Namer
@@ -33,9 +32,10 @@ class Rewrite:
     def __post_init__(self) -> None:
         model = self.graph.model
         self.edits = Edits(Model(model.proto, list(model.weights)))
+        self._new = GraphProto()  # a NodeProto on its own takes a kilobyte
         graph = self.graph  # a former name is not given out again, since a list may still use it
-        self._tensor_names = Namer(chain(graph.tensors, graph.former_tensors))
-        self._node_names = Namer(chain((node.name for node in graph.nodes), graph.former_nodes))
+        self._tensor_names = Namer(graph.former_tensors, graph.tensors)
+        self._node_names = Namer(graph.former_nodes, graph.fact(nodes_by_name))
 
     def fresh_name(self, wanted: str) -> str:
         """A tensor name that nothing has yet."""
@@ -77,7 +77,7 @@ class Rewrite:
         """Like `insert`, for any number of outputs. Returns the node, which has their names."""
         outputs = [self.fresh_name(output) for output in outputs]
         name = self.fresh_node_name(name or f"{outputs[0]}/{op}")
-        node = NodeProto(op_type=op, input=inputs, output=outputs, name=name)
+        node = self._new.node.add(op_type=op, input=inputs, output=outputs, name=name)
         if domain:
             node.domain = domain
         elif not self.graph.opset:  # a model of classical ML operators alone
@@ -250,9 +250,9 @@ class Rewrite:
         """A function from a tensor's name to its name in the output, given the changes so far."""
         return self._emitter().final_name
 
-    def finish(self) -> Model:
-        """The model with all changes applied."""
-        return self._emitter().model()
+    def finish(self, packs: bool = False) -> Model:
+        """The model with all changes applied. With `packs` it is meant to be saved, and small."""
+        return self._emitter().model(packs)
 
     def _emitter(self) -> Emitter:
         return Emitter(self.graph, self.edits, self._node_names)

@@ -15,6 +15,8 @@ from afe_onnx.lowering.normalize import normalized, split_by_precision
 from afe_onnx.targets.format import Lowering
 from afe_onnx.targets.target import Target
 
+_HUGE = 20_000  # nodes
+
 
 def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
     """Write a plan in its target's format. Returns the model, and each sidecar by its suffix."""
@@ -24,15 +26,17 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
     leaves_weights = form.has_layers and not form.has_grids
     if target.normalize.duplicate_weights == "by-precision" and leaves_weights:
         split_by_precision(rewrite, plan)
+    # onnx's checker holds a model twice more, so afe's own formats spare a huge one that.
+    is_huge = isinstance(target.lowering, str) and len(plan.graph.nodes) > _HUGE
     if isinstance(target.lowering, str):
         sidecars = dict(form.write(rewrite, plan, target) or {})
-        model = rewrite.finish()
+        model = rewrite.finish(packs=is_huge)
     else:
         model, sidecars = _by_plugin(form.write, rewrite, plan, target)
     if target.quantization.integer_io and form.writes_pairs:
         model = with_integer_io(model)
     model = normalized(model, target.normalize)
-    if fault := new_fault(plan.graph, model):
+    if not is_huge and (fault := new_fault(plan.graph, model)):
         raise TargetError(
             f"{target.name} wrote an invalid model ({fault}); report it to its authors"
         )

@@ -17,8 +17,7 @@ from onnx import GraphProto, TensorProto, helper
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.frontend.widen import widen
-from afe_onnx.ir.graph import Graph, Node, Tensor, subgraphs
-from afe_onnx.ir.plan import nodes_by_name
+from afe_onnx.ir.graph import Graph, Node, Tensor, nodes_by_name, subgraphs
 from afe_onnx.ir.ports import is_enterable, ports
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32

@@ -22,10 +22,9 @@ from afe_onnx.errors import ModelError, OutputError
 from afe_onnx.frontend.index import index_model
 from afe_onnx.frontend.reader import read_model
 from afe_onnx.frontend.rebuild import Heirs
-from afe_onnx.ir.graph import FormerNode, Graph, Node
+from afe_onnx.ir.graph import FormerNode, Graph, Node, nodes_by_name
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.model import Model
-from afe_onnx.ir.plan import nodes_by_name
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array, ArrayWeight, Extent, Weight
 from afe_onnx.job import Job

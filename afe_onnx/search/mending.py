@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from afe_onnx.annotate.lists.resolve import Match
-from afe_onnx.ir.plan import Choice, Rank, Subject, nodes_by_name
+from afe_onnx.ir.graph import nodes_by_name
+from afe_onnx.ir.plan import Choice, Rank, Subject
 from afe_onnx.job import Job
 from afe_onnx.pipeline import decide
 from afe_onnx.runtime.pieces import weight_bytes

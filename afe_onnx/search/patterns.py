@@ -13,7 +13,8 @@ from afe_onnx.analysis.roles import roles
 from afe_onnx.annotate.lists.parse import quoted
 from afe_onnx.annotate.lists.search import is_glob
 from afe_onnx.errors import PromoteListError
-from afe_onnx.ir.plan import Plan, nodes_by_name
+from afe_onnx.ir.graph import nodes_by_name
+from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.job import Job
 from afe_onnx.pipeline import request

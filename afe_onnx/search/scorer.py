@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.frontend import index_model
-from afe_onnx.ir.plan import Choice, Pin, Plan, Rank, Roundings, nodes_by_name
+from afe_onnx.ir.graph import nodes_by_name
+from afe_onnx.ir.plan import Choice, Pin, Plan, Rank, Roundings
 from afe_onnx.runtime.replay import Replay, Step
 from afe_onnx.runtime.simulator import Simulator
 from afe_onnx.search.problem import Problem

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 
-from afe_onnx.ir.model import Model, clear_values
+from afe_onnx.ir.model import Model, clear_values, copy_except
 from afe_onnx.ir.weight import Array, Weight
 from afe_onnx.storage import wire
 from afe_onnx.storage.source import FileSource, StoredWeight
@@ -57,7 +57,7 @@ def external_pieces(model: Model, location: str) -> tuple[list[wire.Piece], list
 def _spliced(
     model: Model, place: Callable[[TensorProto, Weight], list[wire.Piece]]
 ) -> list[wire.Piece]:
-    skeleton = model.proto.SerializeToString()
+    skeleton = _serialized(*model.unpacked)
     if not model.weights:
         return [skeleton]
 
@@ -70,6 +70,16 @@ def _spliced(
         return place(tensor, weight)
 
     return wire.Wire(io.BytesIO(skeleton), len(skeleton)).splice(replace, _NEVER)
+
+
+def _serialized(proto: ModelProto, nodes: list[bytes]) -> bytes:
+    if not nodes:
+        return proto.SerializeToString()
+    graph = [*nodes, proto.graph.SerializeToString()]
+    header = wire.header(wire.tag(ModelProto.GRAPH_FIELD_NUMBER), sum(map(len, graph)))
+    return b"".join(
+        [copy_except(proto, ModelProto(), ["graph"]).SerializeToString(), header, *graph]
+    )
 
 
 def write_pieces(pieces: Iterable[wire.Piece], file: BinaryIO) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from afe_onnx import OutputError, annotate_model, normalize_model
 from afe_onnx.storage import staging, writer
-from tests.helpers import mlp, normal, run, weights
+from tests.helpers import case, mlp, normal, run, weights
 
 FEEDS = {"x": normal(2, 200)}
 
@@ -123,3 +123,17 @@ def test_a_weight_is_never_whole_in_memory(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4096 * 4096 * 2
+
+
+@pytest.mark.parametrize("target", ["fp16", "sima", "weights"])
+@pytest.mark.parametrize("name", ["if_outer_scope", "loop_carried_state", "input_is_output", ""])
+def test_a_huge_graph_is_packed_as_it_is_written_and_stays_the_same(
+    name, target, tmp_path, monkeypatch
+):
+    model = case(name) if name else mlp(64)
+    usual = annotate_model(model, target).to_proto()
+    monkeypatch.setattr("afe_onnx.lowering._HUGE", 0)
+    monkeypatch.setattr("afe_onnx.ir.emit._PACKED_AT_ONCE", 2)
+    result = annotate_model(model, target)
+    for path in (tmp_path / "packed.onnx", tmp_path / "unpacked.onnx"):
+        assert onnx.load(result.save(path)[0]) == usual == result.to_proto()

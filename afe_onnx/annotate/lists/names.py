@@ -10,9 +10,9 @@ from functools import cached_property
 from afe_onnx.annotate.lists.patterns import matching_regex
 from afe_onnx.annotate.lists.search import NameSearch, is_glob
 from afe_onnx.errors import nearest
-from afe_onnx.ir.graph import FormerNode, Graph, Node
+from afe_onnx.ir.graph import FormerNode, Graph, Node, nodes_by_name
 from afe_onnx.ir.holder import HOLDER_SUFFIX
-from afe_onnx.ir.plan import Subject, nodes_by_name
+from afe_onnx.ir.plan import Subject
 
 LAYERS_KEY = "afe.layers"  # in an output's metadata: listed layers that left no mark behind
 

@@ -13,8 +13,8 @@ from afe_onnx.annotate.lists.names import Names
 from afe_onnx.annotate.lists.parse import MAX_LINE, Promote, Request, Requests, read_requests
 from afe_onnx.annotate.lists.selectors import is_spelled_out, select
 from afe_onnx.errors import PromoteListError, nearest
-from afe_onnx.ir.graph import Graph, Node
-from afe_onnx.ir.plan import Choice, Pin, Rank, Subject, nodes_by_name
+from afe_onnx.ir.graph import Graph, Node, nodes_by_name
+from afe_onnx.ir.plan import Choice, Pin, Rank, Subject
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 
 from afe_onnx.annotate.rules import (
     constants,
@@ -17,7 +19,7 @@ from afe_onnx.annotate.rules import (
 from afe_onnx.annotate.rules.probing import Probing
 from afe_onnx.errors import blaming_plugin
 from afe_onnx.ir.graph import Graph, Tensor
-from afe_onnx.ir.plan import Choice, Pin, Plan
+from afe_onnx.ir.plan import Pin, Plan, pins_of
 from afe_onnx.targets.target import Rule, RuleName, Target, step_name
 
 RULES: dict[RuleName, Rule] = {
@@ -53,16 +55,13 @@ def rule_pins(graph: Graph, target: Target) -> Iterator[Pin]:
     for rule in target.rules:
         name = step_name(rule)
         if isinstance(rule, str):
-            pins = list(RULES[rule](graph, target))
+            pins = RULES[rule](graph, target)
         else:
             with blaming_plugin(f"the rule {name}", target.name):
                 pins = [Pin(*pin) for pin in rule(graph, target)]
-        signed: dict[Choice, Choice] = {}
-        for subject, choice in pins:
-            if not (own := signed.get(choice)):
-                precision = target.fit(choice.precision)
-                own = signed[choice] = choice._replace(precision=precision, origin=name)
-            yield Pin(subject, own)
+        for choice, run in groupby(pins, itemgetter(1)):
+            signed = choice._replace(precision=target.fit(choice.precision), origin=name)
+            yield from pins_of(map(itemgetter(0), run), signed)
 
 
 def typical_rows_wanted(plan: Plan, target: Target) -> list[Tensor]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import itemgetter
 
-from afe_onnx.analysis.masks import masks
+from afe_onnx.analysis.masks import float_literals, masks
 from afe_onnx.analysis.ops import MOVES
 from afe_onnx.annotate.overflow import OVERFLOW_RULE
 from afe_onnx.annotate.solvers.casts.defaults import default_choices, is_converted, is_large
@@ -95,10 +95,10 @@ class CutSolver:
         tensor = typed.originals.get(subject, subject)
         readers = typed.readers.get(tensor, ())
         if tensor.weight:  # a weight has the precision of its readers
-            return [variable for _, variable in readers if variable > LOW]
+            return [variable for variable in readers if variable > LOW]
         variables = [typed.makers[tensor]] if typed.makers.get(tensor, HIGH) > LOW else []
         if not self.keep_io_types and choice.origin in _OUT_OF_RANGE:
-            variables += (v for (node, _), v in readers if node is self.graph.main.exit)
+            variables += (v for (node, _), v in typed.uses(tensor) if node is self.graph.main.exit)
         elif tensor.is_model_input and choice.rank is not Rank.USER:
             return []
         return variables
@@ -109,15 +109,15 @@ class CutSolver:
         roots = typed.tied.roots(typed.count)
         sides = {root: typed.fixed[choice.precision] for root, choice in winners.items()}
         vertex = [sides.get(root, root) for root in roots]
-        edges = []
-        for tensor, readers in typed.readers.items():
-            if tensor.weight is None or is_large(tensor):
-                edge = set() if tensor.weight else {vertex[typed.makers[tensor]]}
-                for _, variable in readers:
-                    edge.add(vertex[variable])
-                if len(edge) > 1:
-                    edges.append(edge)
-        high = high_side(edges)
+
+        def edges() -> Iterator[set[int]]:
+            for tensor, readers in typed.readers.items():
+                if tensor.weight is None:
+                    yield {vertex[typed.makers[tensor]], *map(vertex.__getitem__, readers)}
+                elif is_large(tensor):
+                    yield set(map(vertex.__getitem__, readers))
+
+        high = high_side(edges())
         free_high = Choice(FLOAT32, "it saves Casts there")
         free_low = Choice(self.low, "no rule or list needs it in float32")
         return [winners.get(root) or (free_high if root in high else free_low) for root in roots]
@@ -128,9 +128,9 @@ class CutSolver:
         plan.nodes = {node: choices[variable] for node, (variable, _) in typed.nodes.items()}
         plan.tensors = {tensor: choices[variable] for tensor, variable in typed.makers.items()}
         stored = {p: Choice(p, "it is stored as its readers need it") for p in (self.low, FLOAT32)}
-        for tensor, readers in typed.readers.items():
+        for tensor in typed.readers:
             needed = set()
-            for operand, variable in readers:
+            for operand, variable in typed.uses(tensor):
                 plan.operands[operand] = precision = choices[variable].precision
                 needed.add(precision)
             if tensor.weight:
@@ -159,14 +159,14 @@ class CutSolver:
         largest = self.low.largest
         is_idle = self.is_converted or all(c.precision is FLOAT32 for c in plan.nodes.values())
         clamped = self.graph.fact(masks).constants
-        for tensor, readers in self.typed.readers.items():
-            if not (weight := literal(tensor)):
+        for tensor in self.graph.fact(float_literals):
+            if tensor not in self.typed.readers or not (weight := literal(tensor)):
                 continue
             if tensor in clamped:
                 if weight.extent.peak > largest / 2 and not is_idle:
                     plan.limits[tensor] = largest / 2
             elif weight.extent.peak > largest and any(
-                plan.operands[operand] is self.low for operand, _ in readers
+                plan.operands[operand] is self.low for operand, _ in self.typed.uses(tensor)
             ):
                 plan.limits[tensor] = largest
                 plan.warnings.append(

@@ -14,7 +14,8 @@ HIGH, LOW = 0, 1  # two vertices whose sides are given
 _UNBOUNDED = 1 << 60
 
 Edge = Collection[int]
-_Shape = frozenset[tuple[frozenset[int], int]]  # edges with their costs, on vertices 0, 1, 2...
+_Sorted = tuple[int, ...]  # an edge, in a quarter of a set's room
+_Shape = tuple[tuple[_Sorted, int], ...]  # edges with their costs, on vertices 0, 1, 2...
 
 
 def high_side(edges: Iterable[Edge]) -> set[int]:
@@ -22,7 +23,7 @@ def high_side(edges: Iterable[Edge]) -> set[int]:
 
     That cut is unique, so no small cost is needed to push ties to the low side.
     """
-    costs = Counter(frozenset(e) for e in edges if len(e) > 1 and not (HIGH in e and LOW in e))
+    costs = Counter(tuple(sorted(e)) for e in edges if len(e) > 1 and not (HIGH in e and LOW in e))
     high = {HIGH}
     solved: dict[_Shape, list[int]] = {}  # the blocks of a network repeat, and so do their cuts
     for component in _components_at_high(costs):
@@ -31,14 +32,14 @@ def high_side(edges: Iterable[Edge]) -> set[int]:
             high.update(vertices)
             continue
         number = {vertex: index for index, vertex in enumerate(vertices)}.__getitem__
-        shape = frozenset((frozenset(map(number, edge)), costs[edge]) for edge in component)
+        shape = tuple((tuple(map(number, edge)), costs[edge]) for edge in component)
         if shape not in solved:
             solved[shape] = _Network(len(vertices), shape).source_side()
         high.update(vertices[index] for index in solved[shape])
     return high
 
 
-def _components_at_high(edges: Iterable[frozenset[int]]) -> Iterator[list[frozenset[int]]]:
+def _components_at_high(edges: Iterable[_Sorted]) -> Iterator[list[_Sorted]]:
     """Each set of edges that free vertices connect, if it touches HIGH. The others are all low."""
     touching = defaultdict(list)
     for edge in edges:
@@ -68,8 +69,7 @@ class _Network:
         self.leaving: list[list[int]] = [[] for _ in range(count)]
         self.heads: list[int] = []
         self.room: list[int] = []
-        for edge, cost in edges:
-            ends = list(edge)
+        for ends, cost in edges:
             if len(ends) == 2:
                 self._arc(ends[0], ends[1], cost, back=cost)
                 continue

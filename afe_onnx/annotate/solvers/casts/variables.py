@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from afe_onnx.analysis.caches import caches
 from afe_onnx.analysis.copies import originals
 from afe_onnx.annotate.solvers.casts.mincut import HIGH, LOW
@@ -27,13 +29,18 @@ class TypeVariables:
         self.count = 2
         self.nodes: dict[Node, tuple[int, Binding]] = {}
         self.makers: dict[Tensor, int] = {}  # weights have none: they are stored as needed
-        self.readers: dict[Tensor, list[tuple[Operand, int]]] = {}  # a copy's go to its original
+        self.readers: dict[Tensor, tuple[int, ...]] = {}  # one for each of a tensor's `uses`
+        self._uses: dict[Tensor, list[Operand]] = {}  # of those that have copies
         self.ports: list[tuple[int, Tensor]] = []
         self.borders: list[tuple[int, Tensor]] = []  # the model's inputs and outputs
         self.tied = Partition()
         self._bindings: dict[tuple[object, ...], Binding | None] = {}
         self._ported: dict[Operand, int] = {}
         self._add_all()
+
+    def uses(self, tensor: Tensor) -> Iterator[tuple[Operand, int]]:
+        """Each operand that reads a tensor or a copy of it, with its variable."""
+        return zip(self._uses.get(tensor, tensor.uses), self.readers.get(tensor, ()), strict=False)
 
     def tie_caches(self) -> None:
         """Give each KV cache one type from input to output, since a Cast would copy all of it."""
@@ -55,16 +62,20 @@ class TypeVariables:
         for node in self.graph.nodes:
             if node.output not in self.originals and node.output.weight is None:
                 self._add_node(node)
-        for scope in self.graph.scopes:
-            self._read(scope.exit, frozenset(), HIGH)
+        for copy, tensor in self.originals.items():
+            self._uses.setdefault(tensor, list(tensor.uses)).extend(copy.uses)
+        for tensor, uses in self._uses.items():
+            self._uses[tensor] = [use for use in uses if use[0].output not in self.originals]
         for tensor in self.graph.tensors.values():
-            if tensor.weight is None and tensor not in self.makers:
-                side = self.fixed.get(precision_of(tensor.type))
-                if side is not None and tensor not in self.originals:
-                    self.makers[tensor] = side
-        for tensor, readers in self.readers.items():
-            if not tensor.type.startswith("tensor"):  # Cast cannot change a sequence
-                self.tied.join([self.makers[tensor], *(variable for _, variable in readers)])
+            side = self.fixed.get(precision_of(tensor.type))
+            if side is None or tensor in self.originals:
+                continue
+            if tensor.weight is None:
+                self.makers.setdefault(tensor, side)
+            if uses := self._uses.get(tensor, tensor.uses):
+                self.readers[tensor] = readers = tuple(map(self._reader, uses))
+                if not tensor.type.startswith("tensor"):  # Cast cannot change a sequence
+                    self.tied.join([self.makers[tensor], *readers])
 
     def _add_borders(self) -> None:
         main = self.graph.main
@@ -87,7 +98,6 @@ class TypeVariables:
                     self.ports.append((variable, port.targets[-1]))
                     self._ported.update(dict.fromkeys(port.sources, variable))
                     self.makers.update(dict.fromkeys(port.targets, variable))
-            self._read(node, frozenset(), HIGH)
             return
         key = [node.op, len(node.inputs)]
         for tensor in node.inputs + node.outputs:
@@ -99,19 +109,11 @@ class TypeVariables:
         if bound:
             variable = self._variable()
             self.nodes[node] = variable, bound
-            self._read(node, bound.inputs, variable)
             for index in bound.outputs:
                 self.makers[node.outputs[index]] = variable
 
-    def _read(self, node: Node, following: frozenset[int], variable: int) -> None:
-        """Record the node as a reader: by `variable` at the inputs in `following`."""
-        for index, tensor in enumerate(node.inputs):
-            operand = node, index
-            side = variable if index in following else self._ported.get(operand)
-            if side is None and (side := self.fixed.get(precision_of(tensor.type))) is None:
-                continue
-            original = self.originals.get(tensor, tensor)
-            if readers := self.readers.get(original):
-                readers.append((operand, side))
-            else:
-                self.readers[original] = [(operand, side)]
+    def _reader(self, operand: Operand) -> int:
+        node, index = operand
+        if (own := self.nodes.get(node)) and index in own[1].inputs:
+            return own[0]
+        return self._ported.get(operand) or self.fixed[precision_of(node.inputs[index].type)]
