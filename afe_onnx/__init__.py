@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from afe_onnx.compare.comparison import Comparison, compare_models
     from afe_onnx.conformance.kit import check_target
     from afe_onnx.conversion import annotate_model
-    from afe_onnx.pipeline import normalize_model
+    from afe_onnx.pipeline.result import Result
+    from afe_onnx.pipeline.stages import normalize_model
     from afe_onnx.recording import record
-    from afe_onnx.result import Result
     from afe_onnx.runtime.runners import Runner
     from afe_onnx.runtime.samples.images import Images
     from afe_onnx.search.search import SearchResult, search_list
@@ -49,13 +49,13 @@ __all__ = [
 _HOMES = {
     "Comparison": "compare.comparison",
     "Images": "runtime.samples.images",
-    "Result": "result",
+    "Result": "pipeline.result",
     "Runner": "runtime.runners",
     "SearchResult": "search.search",
     "annotate_model": "conversion",
     "check_target": "conformance.kit",
     "compare_models": "compare.comparison",
-    "normalize_model": "pipeline",
+    "normalize_model": "pipeline.stages",
     "record": "recording",
     "search_list": "search.search",
 }

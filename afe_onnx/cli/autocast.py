@@ -116,9 +116,9 @@ def command(
     Example:
       afe autocast --onnx_path model.onnx --keep_io_types -ope Resize Softmax
     """
-    from afe_onnx.calibration import calibrate
     from afe_onnx.cli.autocast_pins import open_job
-    from afe_onnx.pipeline import decide, write
+    from afe_onnx.pipeline.calibration import calibrate
+    from afe_onnx.pipeline.stages import decide, write
     from afe_onnx.runtime.session import is_available
 
     job, samples = open_job(onnx_path, low_precision_type, calibration_data, flags)

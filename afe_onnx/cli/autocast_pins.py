@@ -18,8 +18,8 @@ from afe_onnx.frontend import load_graph
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.plan import Choice, Rank
 from afe_onnx.ir.precision import Precision
-from afe_onnx.job import Job
-from afe_onnx.preparation import prepare
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.preparation import prepare
 from afe_onnx.runtime.samples import Samples
 from afe_onnx.targets import load_target
 from afe_onnx.targets.target import Casts

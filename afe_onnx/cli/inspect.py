@@ -17,8 +17,8 @@ from afe_onnx.cli.terminal import say, say_json, table, warn
 if TYPE_CHECKING:
     from afe_onnx.annotate.lists import Promote
     from afe_onnx.ir.plan import Plan
-    from afe_onnx.job import Job
-    from afe_onnx.preparation import Shapes
+    from afe_onnx.pipeline.job import Job
+    from afe_onnx.pipeline.preparation import Shapes
     from afe_onnx.report.summary import Row
     from afe_onnx.runtime.samples import Data
     from afe_onnx.targets import Target
@@ -99,10 +99,10 @@ def _planned(
     data: Data | None,
     shapes: Shapes,
 ) -> tuple[Job, Plan]:
-    from afe_onnx.calibration import calibrate
     from afe_onnx.frontend import load_graph
-    from afe_onnx.pipeline import decide, request
-    from afe_onnx.preparation import prepare
+    from afe_onnx.pipeline.calibration import calibrate
+    from afe_onnx.pipeline.preparation import prepare
+    from afe_onnx.pipeline.stages import decide, request
     from afe_onnx.search.mending import mended
 
     job, given = prepare(load_graph(model), target, data, opset, shapes)

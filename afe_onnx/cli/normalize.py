@@ -38,7 +38,7 @@ def command(model: Path, output: Path | None, **rest: Any) -> None:
     Example:
       afe normalize --duplicate-weights all model.onnx -o clean.onnx
     """
-    from afe_onnx.pipeline import normalize_model
+    from afe_onnx.pipeline.stages import normalize_model
 
     written = normalize_model(model, **rest).save(output or options.beside(model, "normalized"))
     say(f"wrote {', '.join(map(str, written))}")

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from afe_onnx.ir.plan import Plan
-    from afe_onnx.job import Job
+    from afe_onnx.pipeline.job import Job
+    from afe_onnx.pipeline.result import Result, Verdict
     from afe_onnx.report.summary import Row
-    from afe_onnx.result import Result, Verdict
     from afe_onnx.targets import Target
 _ENOUGH_SAMPLES = 16
 _MOST_LINES, _MOST_WEIGHTS = 20, 3

@@ -9,7 +9,6 @@ from itertools import chain
 from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.annotate.lists import match_list
 from afe_onnx.annotate.planner import Planner
-from afe_onnx.calibration import calibrate
 from afe_onnx.compare.outputs import Case
 from afe_onnx.compare.reading import Annotated
 from afe_onnx.errors import AfeError
@@ -17,8 +16,9 @@ from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.ir.graph import Graph, nodes_by_name
 from afe_onnx.ir.plan import Choice, Pin, Rank, Roundings
-from afe_onnx.job import Job
-from afe_onnx.preparation import prepare
+from afe_onnx.pipeline.calibration import calibrate
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.preparation import prepare
 from afe_onnx.runtime.accuracy import Accuracy, Metric
 from afe_onnx.runtime.calibrate import Progress, measure
 from afe_onnx.runtime.metrics import Outputs

@@ -24,7 +24,7 @@ from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
 from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.floats import usual_float_flags
-from afe_onnx.result import Result
+from afe_onnx.pipeline.result import Result
 from afe_onnx.runtime.accuracy import (
     BOXES,
     KL,

@@ -16,8 +16,8 @@ from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io
+from afe_onnx.pipeline.result import Result, sidecar_path
 from afe_onnx.quantize.grids import Grids
-from afe_onnx.result import Result, sidecar_path
 from afe_onnx.runtime.calibrate import measure
 from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import SIMULATION_OPSET, Simulation, Simulator

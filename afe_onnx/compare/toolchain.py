@@ -19,7 +19,7 @@ from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
 from afe_onnx.lowering.integer_io import with_float_io
-from afe_onnx.result import Result, sidecar_path
+from afe_onnx.pipeline.result import Result, sidecar_path
 from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
 from afe_onnx.runtime.session import Feeds

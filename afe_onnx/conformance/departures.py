@@ -14,7 +14,7 @@ from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io
-from afe_onnx.result import Result
+from afe_onnx.pipeline.result import Result
 from afe_onnx.targets.format import Written, built_in_format
 
 Findings = Iterator[tuple[str, Precision, Precision | None]]  # what, as planned, as found

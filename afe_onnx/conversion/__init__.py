@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from afe_onnx.annotate.lists.parse import Promote
-from afe_onnx.calibration import calibrate
 from afe_onnx.errors import DataError
 from afe_onnx.frontend import load_graph
 from afe_onnx.frontend.reader import ModelLike
 from afe_onnx.ir.floats import usual_float_flags
-from afe_onnx.pipeline import decide, overridden, request, write
-from afe_onnx.preparation import Shapes, prepare
-from afe_onnx.result import Result
+from afe_onnx.pipeline.calibration import calibrate
+from afe_onnx.pipeline.preparation import Shapes, prepare
+from afe_onnx.pipeline.result import Result
+from afe_onnx.pipeline.stages import decide, overridden, request, write
 from afe_onnx.runtime.accuracy import Metric, UserMetric, asked_metric
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.samples import Data

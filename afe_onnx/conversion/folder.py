@@ -15,10 +15,10 @@ from afe_onnx.annotate.lists.resolve import requests_by_model
 from afe_onnx.conversion import annotate_model
 from afe_onnx.errors import AfeError, ModelError, NoSamplesError
 from afe_onnx.frontend import load_graph
-from afe_onnx.pipeline import normalize_model
-from afe_onnx.preparation import Shapes
+from afe_onnx.pipeline.preparation import Shapes
+from afe_onnx.pipeline.result import Result, Verdict
+from afe_onnx.pipeline.stages import normalize_model
 from afe_onnx.report.summary import summary
-from afe_onnx.result import Result, Verdict
 from afe_onnx.runtime.samples import Data, Samples
 from afe_onnx.storage.folders import MANIFEST, files_in, models_below, staged_folder
 from afe_onnx.storage.staging import explained

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from afe_onnx.conversion.verdict import judged
-from afe_onnx.job import Job
-from afe_onnx.pipeline import decide, request, write
-from afe_onnx.result import Result
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.result import Result
+from afe_onnx.pipeline.stages import decide, request, write
 from afe_onnx.runtime.accuracy import Metric
 from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.search import workers

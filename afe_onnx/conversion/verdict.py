@@ -11,8 +11,8 @@ from afe_onnx.errors import AfeError
 from afe_onnx.frontend.float_model import without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.graph import Graph
+from afe_onnx.pipeline.result import Result, Verdict
 from afe_onnx.recording.hook.recorder import LONGEST
-from afe_onnx.result import Result, Verdict
 from afe_onnx.runtime.accuracy import BOXES, Accuracy, Metric
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.probes import outputs_of

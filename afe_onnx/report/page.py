@@ -19,7 +19,7 @@ from afe_onnx.compare.toolchain import ToolchainFigures
 from afe_onnx.frontend.mct import has_activation_holders
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
-from afe_onnx.job import Job
+from afe_onnx.pipeline.job import Job
 from afe_onnx.report.summary import Row, layers, summary
 from afe_onnx.runtime.accuracy import METRICS, SQNR
 from afe_onnx.version import __version__

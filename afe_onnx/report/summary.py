@@ -15,7 +15,7 @@ from afe_onnx.annotate.lists.names import Names
 from afe_onnx.errors import PromoteListError
 from afe_onnx.ir.graph import ABSENT, Graph, Node, Tensor
 from afe_onnx.ir.plan import Plan, Subject
-from afe_onnx.job import Job
+from afe_onnx.pipeline.job import Job
 
 Row = dict[str, Any]
 

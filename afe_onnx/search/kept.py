@@ -17,7 +17,6 @@ from typing import Any
 
 from onnx import GraphProto, helper
 
-from afe_onnx.calibration import calibrate
 from afe_onnx.errors import ModelError, OutputError
 from afe_onnx.frontend.index import index_model
 from afe_onnx.frontend.reader import read_model
@@ -27,7 +26,8 @@ from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array, ArrayWeight, Extent, Weight
-from afe_onnx.job import Job
+from afe_onnx.pipeline.calibration import calibrate
+from afe_onnx.pipeline.job import Job
 from afe_onnx.quantize.refinements import Means, RefinedWeight, Refinements
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.metrics import as_array

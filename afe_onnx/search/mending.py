@@ -8,8 +8,8 @@ from functools import partial
 from afe_onnx.annotate.lists.resolve import Match
 from afe_onnx.ir.graph import nodes_by_name
 from afe_onnx.ir.plan import Choice, Rank, Subject
-from afe_onnx.job import Job
-from afe_onnx.pipeline import decide
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.stages import decide
 from afe_onnx.runtime.pieces import weight_bytes
 from afe_onnx.runtime.split import Split
 from afe_onnx.search import workers

@@ -16,8 +16,8 @@ from afe_onnx.errors import PromoteListError
 from afe_onnx.ir.graph import nodes_by_name
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
-from afe_onnx.job import Job
-from afe_onnx.pipeline import request
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.stages import request
 from afe_onnx.search.problem import Problem
 from afe_onnx.search.units import Candidate, Line, Unit
 

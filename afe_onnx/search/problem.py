@@ -25,7 +25,7 @@ from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Choice
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Extent, Ranges
-from afe_onnx.job import Job
+from afe_onnx.pipeline.job import Job
 from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.runtime.accuracy import Accuracy, Metric
 from afe_onnx.runtime.calibrate import Progress

@@ -13,12 +13,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from afe_onnx.annotate.lists import Promote, quoted
-from afe_onnx.calibration import calibrate
 from afe_onnx.frontend import ModelLike, load_graph
 from afe_onnx.ir.floats import usual_float_flags
-from afe_onnx.job import Job
-from afe_onnx.pipeline import request
-from afe_onnx.preparation import Shapes, prepare
+from afe_onnx.pipeline.calibration import calibrate
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.preparation import Shapes, prepare
+from afe_onnx.pipeline.stages import request
 from afe_onnx.runtime.accuracy import PLAIN_SQNR, Metric, UserMetric, metric_named
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.runtime.metrics import worst_sqnr

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from afe_onnx.compare.reading import graph_of, read_back
 from afe_onnx.compare.toolchain import default_session
-from afe_onnx.job import Job
-from afe_onnx.pipeline import decide, request, write
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.stages import decide, request, write
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.replay import Replay
 from afe_onnx.runtime.split import Split

@@ -10,7 +10,7 @@ from afe_onnx import annotate_model, compare_models
 from afe_onnx.frontend import load_graph
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Extent
-from afe_onnx.result import Output
+from afe_onnx.pipeline.result import Output
 from afe_onnx.runtime.calibrate import measure
 from afe_onnx.targets import load_target
 from afe_onnx.transforms.fold_variances import fold_variances

@@ -12,10 +12,10 @@ from dataclasses import replace
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.annotate.rules import typical_rows_wanted
-from afe_onnx.holdout import Holdout
 from afe_onnx.ir.graph import Tensor
 from afe_onnx.ir.plan import Plan
-from afe_onnx.job import Job
+from afe_onnx.pipeline.holdout import Holdout
+from afe_onnx.pipeline.job import Job
 from afe_onnx.quantize.refinements import Record
 from afe_onnx.quantize.refiners import ask_refiners
 from afe_onnx.quantize.refiners.study import Study

@@ -13,7 +13,7 @@ from afe_onnx.annotate.lists.parse import quoted
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Plan
-from afe_onnx.job import Job
+from afe_onnx.pipeline.job import Job
 from afe_onnx.storage import stream, writer
 
 PathLike = str | os.PathLike[str]

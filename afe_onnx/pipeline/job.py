@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from afe_onnx.annotate.lists import Match
-from afe_onnx.holdout import Holdout
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin
+from afe_onnx.pipeline.holdout import Holdout
 from afe_onnx.quantize.refinements import Record, Refinements
 from afe_onnx.runtime.accuracy import Accuracy
 from afe_onnx.runtime.split import Runs

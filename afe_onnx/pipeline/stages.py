@@ -20,11 +20,11 @@ from afe_onnx.frontend.static import with_shapes
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.rewrite import Rewrite
-from afe_onnx.job import Job
 from afe_onnx.lowering import lower
 from afe_onnx.lowering.normalize import normalized
-from afe_onnx.preparation import Shapes
-from afe_onnx.result import Output, Result
+from afe_onnx.pipeline.job import Job
+from afe_onnx.pipeline.preparation import Shapes
+from afe_onnx.pipeline.result import Output, Result
 from afe_onnx.targets.target import Duplication, Normalize
 
 

@@ -16,7 +16,7 @@ from afe_onnx.frontend.opset import with_least_ir_version, with_opset
 from afe_onnx.frontend.opset.expansions import with_new_operators_expanded
 from afe_onnx.frontend.static import with_shapes, without_constant_nodes
 from afe_onnx.ir.graph import Graph
-from afe_onnx.job import Job
+from afe_onnx.pipeline.job import Job
 from afe_onnx.runtime.samples import Data, Samples
 from afe_onnx.targets.effect import idle_keys
 from afe_onnx.targets.target import Target
