@@ -69,10 +69,10 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
 
     facts, target = summary(job, plan), job.target
     say(f"target:   {target.name}, for {counted(facts['nodes'], 'node')}")
-    account = target.format.account(plan, target)
+    own = target.format.summary(plan, target)
     held, weights = facts["activation_holders"], facts["weight_holders"]
     if held or weights:
-        say(f"holders:  {held} on activations, {weights} on weights; {account.holders}")
+        say(f"holders:  {held} on activations, {weights} on weights; {own.holders}")
     if products := facts["products"]:
         low = facts["low_products"]
         say(f"products: {low} of {products} ({low / products:.0%}) run in {target.lowest}")
@@ -80,13 +80,13 @@ def print_summary(job: Job, plan: Plan, with_weights: bool = True) -> None:
         total, small = large.values()
         share = math.floor(100 * small / total)  # so that 100% means all
         say(f"bytes:    {size(small)} of {size(total)} ({share}%) in large weights become integers")
-    say(f"{account.label + ':':<10}{account.switches}")
+    say(f"{own.label + ':':<10}{own.switches}")
     if calibration := facts["calibration"]:
         _print_calibration(calibration, with_accuracy=with_weights)
     before, after = facts["weight_bytes"].values()
     if with_weights:
         say(f"weights:  {size(before)}" + ("" if after is None else f" -> {size(after)}"))
-    if facts["raised"] and account.explains_raised:
+    if facts["raised"] and own.explains_raised:
         say(f"above {target.lowest}:")
         table(
             ((counted(r["nodes"], "node"), r["precision"], r["reason"]) for r in facts["raised"]),

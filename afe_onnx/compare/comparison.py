@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from afe_onnx.compare.advice import helpful_lines
-from afe_onnx.compare.layers import Layer, find_layers
+from afe_onnx.compare.layers import LayerError, find_layers
 from afe_onnx.compare.outputs import Case, OutputFigures, OutputTable, Scores
 from afe_onnx.compare.proposals import proposals
 from afe_onnx.compare.reading import graph_of, read_back
@@ -53,7 +53,7 @@ class Comparison:
     samples: int
     outputs: list[OutputFigures]
     overflow: Overflow | None  # the first tensor that turns infinite or NaN
-    layers: list[Layer]
+    layers: list[LayerError]
     promote: list[str]  # lines that were seen to mend the overflows or the worst layers
     default_session_sqnr_db: float | None = None  # of a Q/DQ model, as onnxruntime optimizes it
     files: list[str] = field(default_factory=list)  # that were read from beside the model

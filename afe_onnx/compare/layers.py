@@ -21,7 +21,7 @@ _MENDABLE = (*PRODUCTS, "Gather", "Softmax")  # even in float32, they may read r
 
 
 @dataclass
-class Layer:
+class LayerError:
     """A node, or a composite under the name of its last node."""
 
     name: str
@@ -34,14 +34,14 @@ class Layer:
     roles: list[Role] = field(default_factory=list)
 
 
-def find_layers(errors: TensorErrors) -> list[Layer]:
+def find_layers(errors: TensorErrors) -> list[LayerError]:
     """Each layer that both models have, in running order."""
     reference, added = errors.reference, _added_errors(errors)
     members, total = reference.fact(composites), sum(added.values()) or 1.0
     # A file records no reasons, so they are taken from the plan that afe would make for it.
     plan = Planner(reference, errors.output.target).precisions()
     defaults = {node.name: choice for node, choice in plan.nodes.items()}
-    groups: dict[Tensor, list[Layer]] = {}
+    groups: dict[Tensor, list[LayerError]] = {}
     for tensor, error in added.items():
         if node := tensor.producer:
             key = members[node].output if node in members else tensor
@@ -52,7 +52,7 @@ def find_layers(errors: TensorErrors) -> list[Layer]:
     ]
 
 
-def worst_layers(layers: list[Layer]) -> list[Layer]:
+def worst_layers(layers: list[LayerError]) -> list[LayerError]:
     """The few layers that add the most error, worst first."""
     ranked = sorted(layers, key=lambda layer: -layer.added_error)
     return [layer for layer in ranked[:WORST_LAYERS] if layer.added_error >= _WORTH_A_LINE]
@@ -101,7 +101,7 @@ def _only_magnifies(errors: TensorErrors, node: Node, tensor: Tensor) -> bool:
 
 def _layer(
     errors: TensorErrors, node: Node, tensor: Tensor, share: float, defaults: dict[str, Choice]
-) -> Layer:
+) -> LayerError:
     output, planned = errors.output, errors.planned(node)
     choice = output.plan.nodes.get(planned)
     precision = choice.precision if choice else None
@@ -111,10 +111,10 @@ def _layer(
         reason = _explained(precision, defaults.get(planned.name), output.target)
     sqnr_db, peak = errors.differences[tensor].sqnr_db, errors.peaks[tensor]
     parts = list(errors.reference.fact(roles).get(node, ()))
-    return Layer(planned.name, planned.op, precision, reason, sqnr_db, share, peak, parts)
+    return LayerError(planned.name, planned.op, precision, reason, sqnr_db, share, peak, parts)
 
 
-def _merged(composite: Composite, members: list[Layer]) -> Layer:
+def _merged(composite: Composite, members: list[LayerError]) -> LayerError:
     """Casts may stand inside a composite. Its error comes from its narrowest member."""
     narrowest = min(members, key=lambda layer: layer.precision.bits if layer.precision else 64)
     return replace(

@@ -7,14 +7,14 @@ import math
 from afe_onnx.analysis.scores import score_path
 from afe_onnx.analysis.walks import users
 from afe_onnx.annotate.lists import quoted
-from afe_onnx.compare.layers import Layer, worst_layers
+from afe_onnx.compare.layers import LayerError, worst_layers
 from afe_onnx.compare.tensors import TensorErrors
 from afe_onnx.ir.graph import Tensor, nodes_by_name
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 
 
-def proposals(errors: TensorErrors, layers: list[Layer]) -> list[list[str]]:
+def proposals(errors: TensorErrors, layers: list[LayerError]) -> list[list[str]]:
     """Groups of lines to try: one group for all overflows, or else one for each bad layer."""
     overflows = _for_overflows(errors)
     groups = [overflows] if overflows else [_for_layer(errors, w) for w in worst_layers(layers)]
@@ -42,7 +42,7 @@ def _is_too_large(errors: TensorErrors, tensor: Tensor) -> bool:
     return errors.peaks[tensor] > limit and not errors.may_overflow(tensor)
 
 
-def _for_layer(errors: TensorErrors, layer: Layer) -> dict[str, str]:
+def _for_layer(errors: TensorErrors, layer: LayerError) -> dict[str, str]:
     """Raise a layer by one step. A Softmax takes along the nodes that compute its scores."""
     node, lines = errors.reference.fact(nodes_by_name).get(layer.name), {}
     if node is None:

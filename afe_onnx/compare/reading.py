@@ -22,7 +22,7 @@ from afe_onnx.runtime.calibrate import measure
 from afe_onnx.runtime.session import Feeds
 from afe_onnx.runtime.simulator import SIMULATION_OPSET, Simulation, Simulator
 from afe_onnx.storage.text import read_text
-from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.registry import load_target
 from afe_onnx.targets.target import Target
 
@@ -130,7 +130,7 @@ def read_back(
         node.signature is None for node in graph.nodes
     )
     graph = with_opset_from(graph, SIMULATION_OPSET) if has_switches else graph
-    written = Written(graph, source, result.sidecars if result else texts, samples, providers)
+    written = OutputFiles(graph, source, result.sidecars if result else texts, samples, providers)
     if graph.holders:
         return _of_export(graph)
     for candidate in [target] if result else [target, *map(load_target, _ONE_OF_EACH_FORM)]:
@@ -172,7 +172,7 @@ def _of_export(graph: Graph) -> Annotated:
     return Annotated(reading, target, plan, [], [])
 
 
-def _of_plan(result: Result, written: Written) -> Annotated:
+def _of_plan(result: Result, written: OutputFiles) -> Annotated:
     """Simulate the plan itself, since afe cannot read a plugin's own format."""
     target, plan = result._job.target, result.plan
     graph = with_opset_from(plan.graph, SIMULATION_OPSET)

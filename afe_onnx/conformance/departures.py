@@ -15,7 +15,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.pipeline.result import Result
-from afe_onnx.targets.format import Written, built_in_format
+from afe_onnx.targets.format import OutputFiles, built_in_format
 
 Findings = Iterator[tuple[str, Precision, Precision | None]]  # what, as planned, as found
 
@@ -28,7 +28,7 @@ def departures(result: Result) -> list[str]:
     plan, target, graph = result.plan, result._job.target, with_float_io(index_model(result._model))
     form = target.format
     findings: Findings = iter(())
-    written = Written(graph, plan.graph, result.sidecars)
+    written = OutputFiles(graph, plan.graph, result.sidecars)
     if form.names_layers:
         if (reading := form.read(written, target)) or not form.is_plugin:
             findings = _layers(plan, reading.plan if reading else Plan(graph, target.name))

@@ -21,7 +21,7 @@ from afe_onnx.ir.schema import signature_of
 from afe_onnx.ir.types import FLOAT32, precision_of, tensor_type
 from afe_onnx.ir.weight import bits_of
 from afe_onnx.lowering.halves import half_roundings, typed_plan
-from afe_onnx.targets.format import Account, Format, Reading, Written
+from afe_onnx.targets.format import Format, OutputFiles, Reading, Summary
 from afe_onnx.targets.target import Target
 
 
@@ -164,7 +164,7 @@ def _serving_cast(
     return None
 
 
-def _read(written: Written, target: Target) -> Reading | None:
+def _read(written: OutputFiles, target: Target) -> Reading | None:
     """The plan in an output's types, or None if it has no tensor of the target's low type."""
     low = tensor_type(target.lowest.element)
     if any(tensor.type == low for tensor in written.graph.tensors.values()):
@@ -172,7 +172,7 @@ def _read(written: Written, target: Target) -> Reading | None:
     return None
 
 
-def _account(plan: Plan, target: Target) -> Account:
+def _summary(plan: Plan, target: Target) -> Summary:
     copies = plan.graph.fact(originals, target.lowest)
     own = sum(copy.producer is not None and copy.producer.op != "Identity" for copy in copies)
     casts = f"{len(plan.switches)} " + (f"in place of the model's {own}" if own else "added")
@@ -183,7 +183,7 @@ def _account(plan: Plan, target: Target) -> Account:
             stored += (
                 weight.size * bits_of(choice.precision.element) // 8 if choice else weight.nbytes
             )
-    return Account("casts", casts, "all dropped", stored)
+    return Summary("casts", casts, "all dropped", stored)
 
 
 FORMAT = Format(
@@ -194,7 +194,7 @@ FORMAT = Format(
     _read,
     half_roundings,
     prepare=_prepare,
-    account=_account,
+    summary=_summary,
     unread_keys=("quantization", "kernels", "fusions", "marks", "fuses_attention"),
     has_layers=False,
 )

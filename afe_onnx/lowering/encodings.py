@@ -26,7 +26,7 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import precision_of
 from afe_onnx.lowering import integers
 from afe_onnx.lowering.halves import half_roundings
-from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.target import Target
 
 SUFFIX = ".encodings"
@@ -176,7 +176,7 @@ def _as_list(section: dict[str, list[_Entry]]) -> Iterator[_Entry]:
         yield entry
 
 
-def read(written: Written, target: Target) -> Reading | None:
+def read(written: OutputFiles, target: Target) -> Reading | None:
     """The roundings that the file beside a model asks for. None if it is in another form."""
     graph, text = written.graph, written.sidecars.get(SUFFIX)
     digest = graph.model.metadata.get(DIGEST_KEY)

@@ -23,7 +23,7 @@ from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Choice, Constraints, Place, Plan, Refined, Roundings
 from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.halves import half_roundings, typed_plan
-from afe_onnx.targets.format import Account, Format, Lowering, Reading, Solver, Written
+from afe_onnx.targets.format import Format, Lowering, OutputFiles, Reading, Solver, Summary
 from afe_onnx.targets.target import Target
 from afe_onnx.transforms.arithmetic_masks import arithmetic_masks
 
@@ -34,7 +34,7 @@ _ADDED = ("DequantizeLinear", "QuantizeLinear")
 
 def integer_format(
     write: Lowering,
-    read: Callable[[Written, Target], Reading | None],
+    read: Callable[[OutputFiles, Target], Reading | None],
 ) -> Format:
     """A Format whose plans hold grids, from the functions that write and read it."""
     return Format(
@@ -46,7 +46,7 @@ def integer_format(
         _roundings,
         prepare=_prepare,
         uses_samples=_uses_samples,
-        account=_account,
+        summary=_summary,
         unread_keys=("casts", "marks", "fuses_attention"),
         has_grids=True,
     )
@@ -110,10 +110,10 @@ def _uses_samples(graph: Graph, target: Target) -> bool:
     return not has_all_ranges and not is_quantized(graph)
 
 
-def _account(plan: Plan, target: Target) -> Account:
+def _summary(plan: Plan, target: Target) -> Summary:
     """Where weights alone are rounded, their size says more than any count of switches."""
     if target.rounds_activations:
-        return Account("switches", str(len(plan.switches)))
+        return Summary("switches", str(len(plan.switches)))
     options, count, bits, others = target.quantization, 0, 0.0, 0
     for tensor in plan.graph.tensors.values():
         choice = plan.tensors.get(tensor)
@@ -129,7 +129,7 @@ def _account(plan: Plan, target: Target) -> Account:
         elif tensor.weight:
             others += tensor.weight.nbytes
     text = f"{bits / count:.1f} bits for each of {count:,} weights" if count else "nothing"
-    return Account("stored", text, "all dropped", others + round(bits / 8))
+    return Summary("stored", text, "all dropped", others + round(bits / 8))
 
 
 def _roundings(plan: Plan, target: Target) -> Roundings:

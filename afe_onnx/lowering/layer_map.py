@@ -19,7 +19,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.lowering import marks
 from afe_onnx.lowering.marked import read_layers, roundings_of_layers
-from afe_onnx.targets.format import Account, Format, Reading, Solver, Written
+from afe_onnx.targets.format import Format, OutputFiles, Reading, Solver, Summary
 from afe_onnx.targets.target import Target
 
 SUFFIX = ".layers.json"
@@ -66,7 +66,7 @@ def _spell_out_defaults(rewrite: Rewrite) -> None:
                 rewrite.set_attribute(node, helper.make_attribute(name, default))
 
 
-def read(written: Written, target: Target) -> Reading | None:
+def read(written: OutputFiles, target: Target) -> Reading | None:
     """The plan that an output's map states, or None if the output has no map."""
     graph, text = written.graph, written.sidecars.get(SUFFIX)
     if MAP_KEY not in graph.model.metadata:
@@ -91,8 +91,8 @@ def read(written: Written, target: Target) -> Reading | None:
     return reading
 
 
-def _account(plan: Plan, target: Target) -> Account:
-    return Account("switches", str(len(plan.switches)), "all dropped")
+def _summary(plan: Plan, target: Target) -> Summary:
+    return Summary("switches", str(len(plan.switches)), "all dropped")
 
 
 FORMAT = Format(
@@ -103,7 +103,7 @@ FORMAT = Format(
     read,
     roundings_of_layers,
     uses_samples=marks.FORMAT.uses_samples,
-    account=_account,
+    summary=_summary,
     suffixes=(SUFFIX,),
     unread_keys=("casts", "marks"),
     names_layers=True,

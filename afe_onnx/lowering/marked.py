@@ -19,11 +19,11 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.quantize.grids import Grids
 from afe_onnx.runtime.calibrate import measure
-from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.target import Target
 
 
-def read_marks(written: Written, target: Target) -> Reading | None:
+def read_marks(written: OutputFiles, target: Target) -> Reading | None:
     """The plan and the roundings of a model with marks, or None if it is in another form.
 
     Each integer grid spans its holder's range in the original, or else one measured on the samples.
@@ -65,7 +65,7 @@ def roundings_under_marks(plan: Plan, target: Target) -> Roundings:
 
 
 def read_layers(
-    plan: Plan, written: Written, target: Target, marks: Collection[Node] = ()
+    plan: Plan, written: OutputFiles, target: Target, marks: Collection[Node] = ()
 ) -> Reading:
     """How an output rounds, given the precision that it states for each of its layers."""
     graph, original = plan.graph, written.original

@@ -14,7 +14,7 @@ from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.lowering import marks, qdq
 from afe_onnx.lowering.halves import half_roundings, typed_plan
-from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.target import Target
 
 SCALES_KEY = "afe.scales"  # in the model's metadata: marks alone would be read as `regions`
@@ -48,7 +48,7 @@ def _sites(plan: Plan) -> dict[Tensor, Precision]:
     }
 
 
-def read(written: Written, target: Target) -> Reading | None:
+def read(written: OutputFiles, target: Target) -> Reading | None:
     """The plan that the Q/DQ nodes and the marks state. None for a model in another form."""
     graph = written.graph
     if SCALES_KEY not in graph.model.metadata:

@@ -13,7 +13,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.lowering.marked import read_marks, roundings_under_marks
-from afe_onnx.targets.format import Account, Format, Solver
+from afe_onnx.targets.format import Format, Solver, Summary
 from afe_onnx.targets.target import Target
 
 
@@ -82,11 +82,11 @@ def _record_unmarked_layers(rewrite: Rewrite, plan: Plan) -> None:
         rewrite.edits.metadata[LAYERS_KEY] = json.dumps(record)
 
 
-def _account(plan: Plan, target: Target) -> Account:
+def _summary(plan: Plan, target: Target) -> Summary:
     kinds = [switch.after for switch in plan.switches]
     each = ", ".join(f"{kinds.count(p)} {p}" for p in target.precisions if p in kinds)
     marked = sum(switch.tensor.producer in plan.graph.holders for switch in plan.switches)
-    return Account(
+    return Summary(
         "marks",
         f"{len(kinds)} ({each})" if kinds else "0",
         f"{len(plan.graph.holders) - marked} dropped",
@@ -102,6 +102,6 @@ FORMAT = Format(
     read_marks,
     roundings_under_marks,
     uses_samples=_uses_samples,
-    account=_account,
+    summary=_summary,
     unread_keys=("casts", "marks.build", "fuses_attention"),
 )

@@ -22,7 +22,7 @@ from afe_onnx.ir.weight import ArrayWeight, Weight, bits_of
 from afe_onnx.lowering import casts, integers
 from afe_onnx.lowering.halves import Halves
 from afe_onnx.lowering.weights import StoredWeights
-from afe_onnx.targets.format import Reading, Written
+from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.target import Target
 
 
@@ -236,7 +236,7 @@ class _Writer:
         return node.inputs[0].name if node in self.rewrite.graph.holders else tensor.name
 
 
-def read(written: Written, target: Target) -> Reading | None:
+def read(written: OutputFiles, target: Target) -> Reading | None:
     """The plan that a model's Q/DQ nodes spell out. None if it has none."""
     graph = written.graph
     is_integer = any(graph.nodes_of("DequantizeLinear", *INTEGER_PRODUCTS))

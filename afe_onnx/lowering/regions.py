@@ -11,7 +11,7 @@ from afe_onnx.ir.plan import Constraints, Plan
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.lowering import marks
 from afe_onnx.lowering.marked import read_layers, roundings_of_layers
-from afe_onnx.targets.format import Account, Reading, Solver, Written
+from afe_onnx.targets.format import OutputFiles, Reading, Solver, Summary
 from afe_onnx.targets.target import Target
 
 
@@ -31,7 +31,7 @@ def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
     rewrite.edits.metadata[BUILD_KEY] = str(target.marks.build or target.lowest)
 
 
-def read(written: Written, target: Target) -> Reading | None:
+def read(written: OutputFiles, target: Target) -> Reading | None:
     """The plan that a model's marks state, or None if it has none.
 
     A model that a script has marked records no build, and is assumed to have the target's.
@@ -45,10 +45,10 @@ def read(written: Written, target: Target) -> Reading | None:
     return read_layers(solver.solve(()), written, target, solver.marks)
 
 
-def _account(plan: Plan, target: Target) -> Account:
-    account, build = marks.FORMAT.account(plan, target), target.marks.build or target.lowest
-    switches = f"{account.switches}, for a build in {build}"
-    return account._replace(switches=switches, explains_raised=True)
+def _summary(plan: Plan, target: Target) -> Summary:
+    summary, build = marks.FORMAT.summary(plan, target), target.marks.build or target.lowest
+    switches = f"{summary.switches}, for a build in {build}"
+    return summary._replace(switches=switches, explains_raised=True)
 
 
 FORMAT = replace(
@@ -59,7 +59,7 @@ FORMAT = replace(
     write=write,
     read=read,
     roundings=roundings_of_layers,
-    account=_account,
+    summary=_summary,
     unread_keys=("casts",),
     names_layers=True,
 )

@@ -29,7 +29,7 @@ def summary(job: Job, plan: Plan) -> Row:
     low = [n for n in products if plan.runs_at(n) is target.lowest and not target.only_stores(n)]
     is_rounded = target.format.has_grids and not is_quantized(graph)
     large, left = weight_bytes_of(plan) if is_rounded else (0, [])
-    account = target.format.account(plan, target)
+    own = target.format.summary(plan, target)
     stored = sum(t.weight.nbytes for t in graph.tensors.values() if t.weight)
     holders = Counter(holder.holds_weight for holder in job.source.holders.values())
     raised = Counter(
@@ -45,7 +45,7 @@ def summary(job: Job, plan: Plan) -> Row:
         "products": len(products),
         "low_products": len(low),
         "switches": len(plan.switches),
-        "weight_bytes": {"before": stored, "after": account.stored_bytes},
+        "weight_bytes": {"before": stored, "after": own.stored_bytes},
         "large_weight_bytes": {"all": large, "integer": large - sum(w.nbytes for w in left)},
         "float_weights": [{"name": w.name, "bytes": w.nbytes, "reason": w.reason} for w in left],
         "raised": [

@@ -40,7 +40,7 @@ class Solver(Protocol):
         """One node for each layer that a line of a list could raise."""
 
 
-class Written(NamedTuple):
+class OutputFiles(NamedTuple):
     """An output to read back, with the original model, the sidecars and any samples."""
 
     graph: Graph
@@ -61,7 +61,7 @@ class Reading:
     fuses: bool = False  # a runtime's optimizer may change what it computes
 
 
-class Account(NamedTuple):
+class Summary(NamedTuple):
     """The parts of a run's summary whose wording depends on the format."""
 
     label: str  # what the places are called where the precision changes
@@ -71,8 +71,8 @@ class Account(NamedTuple):
     explains_raised: bool = True  # whether to list why nodes are above the lowest precision
 
 
-def _plain_account(plan: Plan, target: Target) -> Account:
-    return Account("switches", str(len(plan.switches)))
+def _plain_summary(plan: Plan, target: Target) -> Summary:
+    return Summary("switches", str(len(plan.switches)))
 
 
 def _as_it_is(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph, list[str]]:
@@ -99,7 +99,7 @@ class Format:
     # Describes a plan to a Rewrite, and decides nothing.
     write: Lowering
     # Reads an output back, or returns None if it is in another form.
-    read: Callable[[Written, Target], Reading | None]
+    read: Callable[[OutputFiles, Target], Reading | None]
     # Where and how a plan rounds its float graph, which is all that a simulation needs.
     roundings: Callable[[Plan, Target], Roundings]
     # The graph as this form needs it, and warnings. The flag says whether its opset may rise.
@@ -108,7 +108,7 @@ class Format:
     uses_samples: Callable[[Graph, Target], bool] = _always
     # The least opset in which a plan can be written.
     opset: Callable[[Plan], int] = _any_opset
-    account: Callable[[Plan, Target], Account] = _plain_account
+    summary: Callable[[Plan, Target], Summary] = _plain_summary
     suffixes: tuple[str, ...] = ()  # of the files that it writes beside the model
     unread_keys: tuple[str, ...] = ()  # keys or tables of a target that mean nothing to it
     has_grids: bool = False  # its plans hold scales and zero points
@@ -144,7 +144,7 @@ def plugin_format(lowering: Lowering, solver: str) -> Format:
         write=lowering,
         uses_samples=base.uses_samples if base.has_grids else _always,  # it may read ranges
         opset=_any_opset,
-        account=_plain_account,
+        summary=_plain_summary,
         writes_pairs=False,
         is_plugin=True,
     )
