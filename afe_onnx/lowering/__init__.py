@@ -44,7 +44,7 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
 
 
 def _by_plugin(
-    lowering: Lowering, rewrite: Rewrite, plan: Plan, target: Target
+    lowering: Lowering[Target], rewrite: Rewrite, plan: Plan, target: Target
 ) -> tuple[Model, dict[str, Any]]:
     with blaming_plugin("the lowering", target.name):
         sidecars = lowering(rewrite, plan, target) or {}

@@ -33,9 +33,9 @@ _ADDED = ("DequantizeLinear", "QuantizeLinear")
 
 
 def integer_format(
-    write: Lowering,
+    write: Lowering[Target],
     read: Callable[[OutputFiles, Target], Reading | None],
-) -> Format:
+) -> Format[Target]:
     """A Format whose plans hold grids, from the functions that write and read it."""
     return Format(
         "quantize",

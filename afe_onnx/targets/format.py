@@ -6,19 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from afe_onnx.ir.graph import Graph, Node
 from afe_onnx.ir.plan import Constraints, Pin, Plan, Roundings
 from afe_onnx.ir.rewrite import Rewrite
 
-if TYPE_CHECKING:
-    from afe_onnx.targets.target import Target
-
-Sidecars: TypeAlias = Mapping[
-    str, Any
-]  # the text or bytes of each file beside the model, by its suffix
-Lowering: TypeAlias = Callable[[Rewrite, Plan, "Target"], Sidecars | None]
+T = TypeVar("T")  # a Target, which holds its Format
+# The text or bytes of each file beside the model, by its suffix.
+Sidecars: TypeAlias = Mapping[str, Any]
+Lowering: TypeAlias = Callable[[Rewrite, Plan, T], Sidecars | None]
 
 # The built-in format whose solver a plugin's lowering gets, by the name of that solver.
 _FORMAT_OF_SOLVER = {
@@ -71,15 +68,15 @@ class Summary(NamedTuple):
     explains_raised: bool = True  # whether to list why nodes are above the lowest precision
 
 
-def _plain_summary(plan: Plan, target: Target) -> Summary:
+def _plain_summary(plan: Plan, target: object) -> Summary:
     return Summary("switches", str(len(plan.switches)))
 
 
-def _as_it_is(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph, list[str]]:
+def _as_it_is(graph: Graph, target: object, may_raise_opset: bool) -> tuple[Graph, list[str]]:
     return graph, []
 
 
-def _always(graph: Graph, target: Target) -> bool:
+def _always(graph: Graph, target: object) -> bool:
     return True
 
 
@@ -88,27 +85,27 @@ def _any_opset(plan: Plan) -> int:
 
 
 @dataclass(frozen=True)
-class Format:
+class Format(Generic[T]):
     """All that depends on the form of the output. Each built-in one has a file in lowering/."""
 
     solver_name: str
     # Why a target cannot be written in this form, if it cannot.
-    fault: Callable[[Target], str | None]
+    fault: Callable[[T], str | None]
     # A solver for a graph. The flag says whether inputs and outputs keep their types.
-    solver: Callable[[Graph, Target, Constraints, bool], Solver]
+    solver: Callable[[Graph, T, Constraints, bool], Solver]
     # Describes a plan to a Rewrite, and decides nothing.
-    write: Lowering
+    write: Lowering[T]
     # Reads an output back, or returns None if it is in another form.
-    read: Callable[[OutputFiles, Target], Reading | None]
+    read: Callable[[OutputFiles, T], Reading | None]
     # Where and how a plan rounds its float graph, which is all that a simulation needs.
-    roundings: Callable[[Plan, Target], Roundings]
+    roundings: Callable[[Plan, T], Roundings]
     # The graph as this form needs it, and warnings. The flag says whether its opset may rise.
-    prepare: Callable[[Graph, Target, bool], tuple[Graph, list[str]]] = _as_it_is
+    prepare: Callable[[Graph, T, bool], tuple[Graph, list[str]]] = _as_it_is
     # Whether samples would change the plan for a graph.
-    uses_samples: Callable[[Graph, Target], bool] = _always
+    uses_samples: Callable[[Graph, T], bool] = _always
     # The least opset in which a plan can be written.
     opset: Callable[[Plan], int] = _any_opset
-    summary: Callable[[Plan, Target], Summary] = _plain_summary
+    summary: Callable[[Plan, T], Summary] = _plain_summary
     suffixes: tuple[str, ...] = ()  # of the files that it writes beside the model
     unread_keys: tuple[str, ...] = ()  # keys or tables of a target that mean nothing to it
     has_grids: bool = False  # its plans hold scales and zero points
@@ -118,25 +115,25 @@ class Format:
     marks_halves: bool = False  # a compiler rounds its 16-bit floats, so no schema limits them
     is_plugin: bool = False  # `write` may use a form that `read` does not know
 
-    def then(self, lowering: Lowering) -> Format:
+    def then(self, lowering: Lowering[T]) -> Format[T]:
         """This format, with a function that adds to what it writes."""
         return replace(self, write=partial(_write_both, self.write, lowering))
 
 
 def _write_both(
-    first: Lowering, second: Lowering, rewrite: Rewrite, plan: Plan, target: Target
+    first: Lowering[T], second: Lowering[T], rewrite: Rewrite, plan: Plan, target: T
 ) -> Sidecars:
     return {**(first(rewrite, plan, target) or {}), **(second(rewrite, plan, target) or {})}
 
 
 @cache
-def built_in_format(name: str) -> Format:
+def built_in_format(name: str) -> Format[Any]:
     """The FORMAT of the module of this name in lowering/, which is imported on first use."""
-    found: Format = import_module(f"afe_onnx.lowering.{name}").FORMAT
+    found: Format[Any] = import_module(f"afe_onnx.lowering.{name}").FORMAT
     return found
 
 
-def plugin_format(lowering: Lowering, solver: str) -> Format:
+def plugin_format(lowering: Lowering[T], solver: str) -> Format[T]:
     """A Format that writes with a plugin's function, and is otherwise its solver's built-in one."""
     base = built_in_format(_FORMAT_OF_SOLVER[solver])
     return replace(

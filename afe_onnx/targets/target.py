@@ -169,7 +169,7 @@ class Target:
 
     name: str
     precisions: tuple[Precision, ...]  # from low to high
-    lowering: LoweringName | Lowering | Format = "marks"
+    lowering: LoweringName | Lowering[Target] | Format[Target] = "marks"
     solver: SolverName = "inherit"  # a built-in lowering sets its own
     description: str = ""
     rules: tuple[RuleName | Rule, ...] = ()
@@ -240,7 +240,7 @@ class Target:
         return None
 
     @cached_property
-    def format(self) -> Format:
+    def format(self) -> Format[Target]:
         """The Format that plans and writes its output."""
         if isinstance(self.lowering, str):
             return built_in_format(self.lowering)
