@@ -8,8 +8,6 @@ from afe_onnx.annotate.constraints import constraints
 from afe_onnx.annotate.verify import verify
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin, Plan
-from afe_onnx.quantize.grids import Grids
-from afe_onnx.quantize.legalize import legalize
 from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.targets.target import Target
 
@@ -24,10 +22,10 @@ class Planner:
         keep_io_types: bool = True,
         refinements: Refinements | None = None,
     ) -> None:
-        self.graph, self.target, refinements = graph, target, refinements or Refinements()
+        self.graph, self.target = graph, target
+        self._refinements = refinements = refinements or Refinements()
         self.constraints = constraints(graph, target, refinements.losses)
         self.solver = target.format.solver(graph, target, self.constraints, keep_io_types)
-        self._grids = Grids(graph, target, refinements)
 
     def precisions(self, pins: Iterable[Pin] = ()) -> Plan:
         """A plan without scales, which needs no samples."""
@@ -37,7 +35,10 @@ class Planner:
         """A complete plan, verified."""
         plan = self.solver.solve(pins)
         if self.target.format.has_grids:
-            self._grids.fill(plan)
+            from afe_onnx.quantize.grids import Grids
+            from afe_onnx.quantize.legalize import legalize
+
+            Grids(self.graph, self.target, self._refinements).fill(plan)
             legalize(plan, self.target)
         verify(plan, self.target)
         return plan

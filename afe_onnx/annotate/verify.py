@@ -9,7 +9,6 @@ import numpy as np
 
 from afe_onnx.analysis.composites import composites
 from afe_onnx.annotate.constraints import fused_by_compiler
-from afe_onnx.annotate.kernel_checks import kernel_faults
 from afe_onnx.annotate.overflow import refuse_overflow
 from afe_onnx.errors import TargetError
 from afe_onnx.ir.plan import Place, Plan, Rank, tensor_at
@@ -21,6 +20,8 @@ def verify(plan: Plan, target: Target) -> None:
     """Raises a TargetError if the target could not run the plan as it stands."""
     checks = [_precisions(plan, target)]
     if target.format.has_grids:
+        from afe_onnx.annotate.kernel_checks import kernel_faults
+
         checks += [
             _grids(plan),
             kernel_faults(plan, target),

@@ -51,6 +51,9 @@ def options(purpose: str) -> Option:
             min_sqnr: float | None,
             **rest: Any,
         ) -> None:
+            if metric is None and goal is None and min_sqnr is None:
+                command(metric=None, goal=None, **rest)
+                return
             from afe_onnx.runtime.accuracy import PLAIN_SQNR, asked_metric
 
             if min_sqnr is None:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from afe_onnx.annotate.lists.parse import Promote
 from afe_onnx.errors import DataError
 from afe_onnx.frontend import load_graph
 from afe_onnx.frontend.reader import ModelLike
 from afe_onnx.ir.floats import usual_float_flags
-from afe_onnx.pipeline.calibration import calibrate
 from afe_onnx.pipeline.preparation import Shapes, prepare
 from afe_onnx.pipeline.result import Result
 from afe_onnx.pipeline.stages import decide, overridden, request, write
-from afe_onnx.runtime.accuracy import Metric, UserMetric, asked_metric
-from afe_onnx.runtime.calibrate import Progress
-from afe_onnx.runtime.samples import Data
-from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Duplication
+
+if TYPE_CHECKING:
+    from afe_onnx.runtime.accuracy import Metric, UserMetric
+    from afe_onnx.runtime.calibrate import Progress
+    from afe_onnx.runtime.samples import Data
 
 
 @usual_float_flags()
@@ -48,23 +49,15 @@ def annotate_model(
     With samples the result has a verdict, by `metric`. Layers are raised to reach a `goal`.
     Nothing is written until the result is saved. Any refusal is an AfeError.
     """
-    chosen, asked = (
-        load_target(target),
-        metric if isinstance(metric, Metric) else asked_metric(metric, goal),
-    )
-    if asked and data is None:
+    chosen = load_target(target)
+    if data is None and (metric or goal is not None):
         raise DataError("a metric or a goal needs samples; give them with --data")
     options = overridden(chosen.normalize, constants, duplicate_weights, strip_docs)
     chosen = replace(chosen, normalize=options)
     job, samples = prepare(load_graph(model), chosen, data, opset, shapes)
     job = request(replace(job, keep_io_types=keep_io_types), promote)
-    if samples and asked and not chosen.format.uses_samples(job.graph, chosen):
-        runs = Runs(samples.replayable(), Split.of_samples(samples), providers, progress)
-        job = replace(calibrate(job, None), runs=runs)
-    else:
-        job = calibrate(job, samples, providers, progress)  # measure and transform
-    if job.runs is None:
+    if samples is None and not chosen.transforms:
         return write(job, decide(job))
-    from afe_onnx.conversion.measured import measured_result  # slow, and only for samples
+    from afe_onnx.conversion.measured import measured_result  # slow to import
 
-    return measured_result(job, job.runs, asked, goal)
+    return measured_result(job, samples, metric, goal, providers, progress)

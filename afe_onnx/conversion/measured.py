@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from afe_onnx.conversion.verdict import judged
+from afe_onnx.pipeline.calibration import calibrate
 from afe_onnx.pipeline.job import Job
 from afe_onnx.pipeline.result import Result
 from afe_onnx.pipeline.stages import decide, request, write
-from afe_onnx.runtime.accuracy import Metric
+from afe_onnx.runtime.accuracy import Metric, UserMetric, asked_metric
+from afe_onnx.runtime.calibrate import Progress
+from afe_onnx.runtime.samples import Samples
 from afe_onnx.runtime.split import Runs, Split
 from afe_onnx.search import workers
 from afe_onnx.search.mending import mended
 from afe_onnx.search.search import Search
 
 
-def measured_result(job: Job, runs: Runs, metric: Metric | None, goal: float | None) -> Result:
-    """The result of a calibrated job, with its verdict."""
+def measured_result(
+    job: Job,
+    samples: Samples | None,
+    asked: str | UserMetric | Metric | None,
+    goal: float | None,
+    providers: Sequence[str],
+    progress: Progress | None,
+) -> Result:
+    """Calibrate a job, and write it. With samples the result has a verdict."""
+    metric = asked if isinstance(asked, Metric) else asked_metric(asked, goal)
+    if samples and metric and not job.target.format.uses_samples(job.graph, job.target):
+        runs = Runs(samples.replayable(), Split.of_samples(samples), providers, progress)
+        job = replace(calibrate(job, None), runs=runs)
+    else:
+        job = calibrate(job, samples, providers, progress)
+    return _judged(job, job.runs, metric, goal) if job.runs else write(job, decide(job))
+
+
+def _judged(job: Job, runs: Runs, metric: Metric | None, goal: float | None) -> Result:
     if metric is None or goal is None:
         job = mended(job)
         return judged(write(job, decide(job)), runs, metric)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from afe_onnx.annotate.lists import Match
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.plan import Pin
-from afe_onnx.pipeline.holdout import Holdout
 from afe_onnx.quantize.refinements import Record, Refinements
-from afe_onnx.runtime.accuracy import Accuracy
-from afe_onnx.runtime.split import Runs
 from afe_onnx.targets.target import Target
+
+if TYPE_CHECKING:
+    from afe_onnx.pipeline.holdout import Holdout
+    from afe_onnx.runtime.accuracy import Accuracy
+    from afe_onnx.runtime.split import Runs
 
 
 @dataclass(frozen=True, eq=False, repr=False)

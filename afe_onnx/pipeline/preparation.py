@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from onnx import defs
 
@@ -17,9 +18,11 @@ from afe_onnx.frontend.opset.expansions import with_new_operators_expanded
 from afe_onnx.frontend.static import with_shapes, without_constant_nodes
 from afe_onnx.ir.graph import Graph
 from afe_onnx.pipeline.job import Job
-from afe_onnx.runtime.samples import Data, Samples
 from afe_onnx.targets.effect import idle_keys
 from afe_onnx.targets.target import Target
+
+if TYPE_CHECKING:
+    from afe_onnx.runtime.samples import Data, Samples
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -57,7 +60,7 @@ def prepare(
     graph, notes = target.format.prepare(graph, target, opset is None)
     if options.initializers:
         graph = without_constant_nodes(graph)
-    samples = None if data is None else Samples(data, graph, source)
+    samples = None if data is None else _samples(data, graph, source)
     files = tuple(samples.files) if samples else ()
     job = Job(
         source,
@@ -71,11 +74,17 @@ def prepare(
     return job, samples
 
 
+def _samples(data: Data, graph: Graph, source: Graph) -> Samples:
+    from afe_onnx.runtime.samples import Samples  # slow, and many runs have none
+
+    return Samples(data, graph, source)
+
+
 def _completed(shapes: Shapes, graph: Graph, data: Data) -> Shapes:
     """The given shapes, and those of the samples for the inputs that are still open."""
     partly = with_shapes(graph, shapes) if shapes else graph
     missing = open_inputs(partly)
-    found = Samples(data, partly, graph).shapes() if missing else {}
+    found = _samples(data, partly, graph).shapes() if missing else {}
     return {**shapes, **{name: shape for name, shape in found.items() if name in missing}}
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from afe_onnx.ir.precision import Precision
-from afe_onnx.targets.target import Target
+from afe_onnx.targets.target import Target, default_keys
 
 _MEASURING = (
     "refiners",
@@ -39,7 +38,7 @@ def idle_keys(target: Target) -> list[str]:
         unread.append("quantization.block_size")
     if "size_budget" not in target.refiners:
         unread.append("quantization.size_budget")
-    given = _changed(target, Target(target.name, (Precision.FLOAT32,)))
+    given = _changed(target, default_keys())
     idle = [key for key in given if key in unread or key.partition(".")[0] in unread]
     if not form.has_grids:
         idle += (f"transforms: {name}" for name in _BALANCERS if name in target.transforms)

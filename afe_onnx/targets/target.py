@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -370,3 +370,12 @@ def nearest_step(precision: Precision, steps: Sequence[Precision]) -> Precision:
 def step_name(step: object) -> str:
     """The name of a rule, transform or refiner. A plugin's has its function's name."""
     return step if isinstance(step, str) else getattr(step, "__name__", "rule")
+
+
+def default_keys() -> Target:
+    """Each key at its default. It is not checked, since that would import a format."""
+    blank = object.__new__(Target)
+    for key in fields(Target):
+        made = key.default_factory() if callable(key.default_factory) else key.default
+        object.__setattr__(blank, key.name, None if made is MISSING else made)
+    return blank

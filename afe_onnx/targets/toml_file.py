@@ -15,7 +15,14 @@ from onnx import defs
 from afe_onnx.errors import TargetError, nearest
 from afe_onnx.ir.precision import Precision
 from afe_onnx.storage.text import read_text
-from afe_onnx.targets.target import LoweringName, RefinerName, RuleName, Target, TransformName
+from afe_onnx.targets.target import (
+    LoweringName,
+    RefinerName,
+    RuleName,
+    Target,
+    TransformName,
+    default_keys,
+)
 
 TARGET_FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -57,7 +64,7 @@ def _target(table: dict[str, Any], path: Path, extended: Callable[[str], Target]
     if "extends" in table:
         base = extended(_value(table.pop("extends"), str, None, "extends"))
     elif {"precisions", "lowering"} <= table.keys():
-        base = Target("base", (Precision.FLOAT32,))
+        base = default_keys()
     else:
         raise TargetError("extends: name a target to start from, or give precisions and lowering")
     # These three say which device it is, so the extended target's do not apply.
