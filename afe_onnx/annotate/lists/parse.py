@@ -17,6 +17,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from afe_onnx.annotate.lists import markdown
 from afe_onnx.errors import PromoteListError
 from afe_onnx.storage.text import read_text
 
@@ -135,7 +136,10 @@ class _Parser:
     def _requests(self, line: str, origin: str) -> list[Request]:
         if self.is_name(line):
             return [Request(origin, line)]
-        line = self._uncommented(line.strip(_BLANKS + "\r\n"))
+        line = line.strip(_BLANKS + "\r\n")
+        if not self.is_name(line) and (cells := markdown.table_row(line)) is not None:
+            return self._row([self._unmarked(cell) for cell in cells], origin)
+        line = self._unmarked(self._uncommented(line))
         if not line or re.fullmatch(r"sep=.", line):
             return []
         whole = self._request(line, origin)
@@ -145,6 +149,12 @@ class _Parser:
         if is_one and not (may_be_two and len(_cells(line)) > 1):
             return [whole]
         return self._row(_cells(line), origin)
+
+    def _unmarked(self, text: str) -> str:
+        """The text without Markdown's marks, unless they are part of a name."""
+        if self.is_name(self._request(text, "").selector):
+            return text
+        return markdown.plain(text, self.is_name, _IS_PRECISION)
 
     def _uncommented(self, line: str) -> str:
         if self.is_name(line):
