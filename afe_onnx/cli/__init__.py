@@ -14,6 +14,7 @@ from afe_onnx.cli import annotate, autocast, compare, inspect, normalize, record
 from afe_onnx.cli.process import clean_up_when_terminated, repair_streams
 from afe_onnx.cli.terminal import complain
 from afe_onnx.errors import AfeError
+from afe_onnx.storage.scratch import clear_scratch
 from afe_onnx.version import __version__
 
 REFUSED = 1
@@ -56,6 +57,7 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     repair_streams()
     clean_up_when_terminated()
+    clear_scratch()
     # A graph is millions of long-lived objects. Frequent collections would only waste time on them.
     gc.set_threshold(2_000_000, 50, 100)
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import tempfile
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
 from afe_onnx.runtime.session import Feeds
 from afe_onnx.storage import writer
+from afe_onnx.storage.scratch import scratch_folder
 from afe_onnx.targets.format import Sidecars
 from afe_onnx.targets.target import Target
 
@@ -59,8 +59,7 @@ def open_runner(name: RunnerLike, annotated: ModelLike | Result) -> Runner:
     if steady is graph and isinstance(annotated, str | os.PathLike):
         return runner(annotated)
     with ExitStack() as stack:
-        folder = tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True)
-        path = Path(stack.enter_context(folder), "model.onnx")
+        path = stack.enter_context(scratch_folder()) / "model.onnx"
         files = [(sidecar_path(path, end), data) for end, data in _sidecars(annotated).items()]
         opened = runner(writer.save(model if steady is graph else steady.model, path, files)[0])
         weakref.finalize(opened, stack.pop_all().close)  # it may open its files late

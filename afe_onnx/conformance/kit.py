@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from afe_onnx.frontend.check import fault_in
 from afe_onnx.ir.model import Model
 from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.runtime.runners import is_installed, name_of
+from afe_onnx.storage.scratch import scratch_folder
 from afe_onnx.targets.registry import TargetLike, load_target
 from afe_onnx.targets.target import Target
 
@@ -60,9 +60,9 @@ def _run_checks(target: Target) -> Iterator[tuple[str, str | None]]:
     elif runner:
         yield f"runs on {name_of(runner)}", Skipped("the runner is not installed")
     for path in sorted(Path(__file__).with_name("models").glob("*.onnxtxt")):
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             try:
-                case = _Case(onnx.parser.parse_model(path.read_text()), target, Path(folder))
+                case = _Case(onnx.parser.parse_model(path.read_text()), target, folder)
             except AfeError as error:
                 yield f"valid output ({path.stem})", str(error)
                 continue

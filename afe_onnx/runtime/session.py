@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from onnx.parser import parse_model
 from afe_onnx.errors import AfeError, DataError, ModelError, first_line
 from afe_onnx.ir.model import Model
 from afe_onnx.storage import writer
+from afe_onnx.storage.scratch import scratch_folder
 from afe_onnx.storage.stream import inline_pieces
 from afe_onnx.storage.wire import length_of
 
@@ -63,9 +62,6 @@ class Session:
             options.add_session_config_entry("session.x64quantprecision", "1")
         options.log_severity_level = 4
         chosen = [_provider(name, ort.get_available_providers()) for name in providers or ["cpu"]]
-        folder = Path(tempfile.mkdtemp(prefix="afe-"))
-        # Windows cannot remove a mapped file while the session lives.
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
         def load() -> Any:
             path = folder / "model.onnx"
@@ -73,10 +69,10 @@ class Session:
             writer.save(model, path, external=is_large)
             return ort.InferenceSession(str(path), options, providers=chosen)
 
-        try:
+        with scratch_folder() as folder:
             self._session = _load_at_known_opset(model, load)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        # Windows cannot remove a mapped file while the session lives.
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def run(self, outputs: list[str] | None, feeds: Feeds) -> list[Any]:
         """The named outputs, or else all of them."""

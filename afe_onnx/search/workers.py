@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ from afe_onnx.errors import AfeError, first_line
 from afe_onnx.ir.weight import Weight
 from afe_onnx.search.problem import Problem
 from afe_onnx.search.scorer import CandidateScorer, Trial
+from afe_onnx.storage.scratch import scratch_folder
 from afe_onnx.storage.source import MemorySource, StoredWeight
 
 _scorers: dict[str, CandidateScorer] = {}  # in each process, by search
@@ -130,7 +130,7 @@ def borrowed(executor: Executor, scorer: CandidateScorer) -> Iterator[Workers]:
 def processes(count: int, scorer: CandidateScorer) -> Iterator[Workers]:
     """The problem goes through a file: a write to the pipe of a dead process would never end."""
     context = multiprocessing.get_context("spawn")  # onnxruntime's threads do not survive a fork
-    with tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         key, path = _new_key(), Path(folder, "problem.pickle")
         with path.open("wb") as file:
             pickle.dump(_portable(scorer.problem), file)

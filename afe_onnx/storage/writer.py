@@ -16,6 +16,7 @@ from afe_onnx.storage.staging import (
     clear_leftovers,
     destination,
     hidden_name,
+    one_at_a_time,
 )
 from afe_onnx.storage.stream import external_pieces, inline_pieces
 from afe_onnx.storage.wire import length_of
@@ -52,25 +53,25 @@ def save(
             for each, text in texts
         }
         if external:
-            _save_pair(staging, model, real, data_path)
-        else:
-            staging.publish(staging.write(real, pieces), real)
-        for hidden, each in beside.items():
-            staging.publish(hidden, destination(each))
-    clear_leftovers(real, ".data")
+            pieces, data = external_pieces(model, data_path.name)
+            hidden_data = staging.write(data_path, data)
+        hidden_model = staging.write(real, pieces)
+        with one_at_a_time(real.parent):  # so that all of the files come from one run
+            if external:
+                _publish_data(staging, model, real, hidden_data, data_path)
+            staging.publish(hidden_model, real)
+            for hidden, each in beside.items():
+                staging.publish(hidden, destination(each))
+            clear_leftovers(real, ".data")
     return paths
 
 
-def _save_pair(staging: Staging, model: Model, path: Path, data_path: Path) -> None:
-    """Write a model with its data file.
-
-    Wherever the process is killed, `path` is a whole model: the earlier one or the new one.
-    """
-    pieces, data = external_pieces(model, data_path.name)
-    hidden_data, hidden_model = staging.write(data_path, data), staging.write(path, pieces)
+def _publish_data(
+    staging: Staging, model: Model, path: Path, hidden_data: Path, data_path: Path
+) -> None:
+    """Wherever the process is killed, `path` is a whole model: the earlier one or the new one."""
     if not data_path.exists():
         staging.publish(hidden_data, data_path)
-        staging.publish(hidden_model, path)
         return
     # The earlier model needs its data file until it is replaced. So an interim model, whose data
     # has another name, replaces it first.
@@ -89,4 +90,3 @@ def _save_pair(staging: Staging, model: Model, path: Path, data_path: Path) -> N
             f"cannot write {data_path}: {first_line(error)};"
             f" {path} is whole, and uses {interim.name}"
         ) from error
-    staging.publish(hidden_model, path)

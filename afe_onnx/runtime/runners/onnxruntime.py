@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ from afe_onnx.ir.graph import subgraphs
 from afe_onnx.runtime.runners.products import CompiledKernel, product_precisions
 from afe_onnx.runtime.runners.runner import Runner
 from afe_onnx.runtime.session import SATURATION, outdated, saturates
+from afe_onnx.storage.scratch import scratch_folder
 
 INTEGER_KERNELS = frozenset(op.rpartition(".")[2] for op in INTEGER_PRODUCTS)
 _KERNEL_WORDS = ("Attention", "Conv", "Gemm", "MatMul")
@@ -44,7 +44,7 @@ class OnnxRuntimeRunner(Runner):
         if any(self.graph.nodes_of("QuantizeLinear")) and saturates():
             options.add_session_config_entry("session.x64quantprecision", "1")
             self.notes.append(SATURATION)
-        with tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True) as folder:
+        with scratch_folder() as folder:
             options.optimized_model_filepath = dump = str(Path(folder, "optimized.onnx"))
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "optimized.data"

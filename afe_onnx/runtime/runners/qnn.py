@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -19,6 +18,7 @@ import onnxruntime as ort
 from afe_onnx.runtime.runners.onnxruntime import INTEGER_KERNELS, quiet_options
 from afe_onnx.runtime.runners.products import CompiledKernel, product_precisions
 from afe_onnx.runtime.runners.runner import Runner
+from afe_onnx.storage.scratch import scratch_folder
 
 _KERNELS = {
     *("Conv2d", "Conv3d", "DepthWiseConv2d", "TransposeConv2d", "TransposeConv3d"),
@@ -38,9 +38,9 @@ class QnnRunner(Runner):
 
     def compile(self) -> None:
         """Open a session in which the CPU takes whatever HTP refuses."""
-        with tempfile.TemporaryDirectory(prefix="afe-") as folder, _silenced():
-            provider, self._session = _open_session(self.path, folder)
-            kernels = [k for dump in sorted(Path(folder).glob("*.json")) for k in _kernels(dump)]
+        with scratch_folder() as folder, _silenced():
+            provider, self._session = _open_session(self.path, str(folder))
+            kernels = [k for dump in sorted(folder.glob("*.json")) for k in _kernels(dump)]
         if any(kernel.precision == "float16" for kernel in kernels):
             self.notes.append("HTP computes float32 products in float16")
         parts = self._session.get_provider_graph_assignment_info()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from afe_onnx.runtime.runners import serve
+from afe_onnx.storage.scratch import scratch_folder
 
 _OWN_PYTHON = ("PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV")
 _LOG_TAIL = 2000  # bytes
@@ -25,9 +25,7 @@ class Remote:
         env["PATH"] = os.pathsep.join([str(python.parent), env.get("PATH", "")])
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="afe-", ignore_cleanup_errors=True)
-        )
+        folder = stack.enter_context(scratch_folder())
         self._log = Path(folder, "output.log")
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
