@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from afe_onnx.cli import goals, options, samples
+from afe_onnx.cli.process import return_large_blocks
 from afe_onnx.cli.progress import ProgressBar
 from afe_onnx.cli.terminal import counted, say, say_json, table, warn
 
@@ -68,6 +69,7 @@ def command(
     from afe_onnx.runtime.samples import Samples
     from afe_onnx.storage.staging import check_output, write_text
 
+    return_large_blocks()
     run = partial(compare, target=target, providers=providers, metric=metric, goal=goal, on=on)
     if original.is_dir():
         if html or not annotated.is_dir():

@@ -5,8 +5,11 @@ from __future__ import annotations
 import atexit
 import io
 import os
+import platform
 import signal
 import sys
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
 
 
 def repair_streams() -> None:
@@ -39,3 +42,12 @@ def clean_up_when_terminated() -> None:
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
             signal.signal(number, unwind)
+
+
+def return_large_blocks() -> None:
+    """Have glibc give freed tensors back. It would keep those of up to 32 MiB, in every thread."""
+    if platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 8 << 20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 32 << 20)
