@@ -19,7 +19,7 @@ from tests.networks import IMAGES, networks
 SAMPLES = [{"x": normal(2, 4, scale=1), "flag": np.array(flag)} for flag in (True, False)]
 TARGETS = {name: load_target(name) for name in built_in()}
 # Of the largest value in the model, for a few dozen roundings at a plan's coarsest precision.
-TOLERANCE = {"int4": 0.1, "int8": 0.04, "w8a16": 0.02, "bfloat16": 0.025}
+TOLERANCE = {"int4": 0.1, "float8": 0.16, "int8": 0.04, "w8a16": 0.02, "bfloat16": 0.025}
 FINE_TOLERANCE = 0.004  # for the others, since a model may itself round to FP16
 
 

@@ -31,7 +31,7 @@ ARGUMENTS = {
     targets.pin: "subjects reason precision",
     targets.Target: """name precisions lowering solver description rules operators fusions marks
         quantization normalize casts kernels transforms
-        fuses_attention refiners runner""",
+        fuses_attention refiners runner fallbacks""",
 }
 FIELDS = {
     afe_onnx.Comparison: """sqnr_db samples outputs overflow layers promote

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from afe_onnx.analysis.ops import BARE_PRODUCTS
+from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.walks import upstream
 from afe_onnx.annotate.solvers.marks.existing import BUILD_KEY, existing_marks
-from afe_onnx.ir.graph import Node, Tensor
+from afe_onnx.frontend.rebuild import rebuilt
+from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.plan import Choice, Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
@@ -18,6 +20,18 @@ from afe_onnx.targets.format import OutputFiles, Reading
 from afe_onnx.targets.target import Target
 
 SCALES_KEY = "afe.scales"  # in the model's metadata: marks alone would be read as `regions`
+
+
+def _prepare(graph: Graph, target: Target, may_raise_opset: bool) -> tuple[Graph, list[str]]:
+    """A float model's own marks go, since no runtime could calibrate it with them."""
+    found = {} if is_quantized(graph) else existing_marks(graph, target)
+    if found:
+        rewrite = Rewrite(graph)
+        rewrite.edits.bypassed.update(found)
+        graph = rebuilt(rewrite)
+    graph, warnings = qdq.FORMAT.prepare(graph, target, may_raise_opset)
+    dropped = ["the model's own marks are dropped; name those layers in a promote list"]
+    return graph, warnings + dropped * bool(found)
 
 
 def write(rewrite: Rewrite, plan: Plan, target: Target) -> None:
@@ -79,6 +93,7 @@ def read(written: OutputFiles, target: Target) -> Reading | None:
 
 FORMAT = replace(
     qdq.FORMAT,
+    prepare=_prepare,
     write=write,
     read=read,
     unread_keys=("casts", "marks.build", "fuses_attention"),

@@ -13,7 +13,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
 from afe_onnx.lowering.marked import read_marks, roundings_under_marks
-from afe_onnx.targets.format import Format, Solver, Summary
+from afe_onnx.targets.format import Format, Solver, Summary, can_run
 from afe_onnx.targets.target import Target
 
 
@@ -29,7 +29,7 @@ def _solver(graph: Graph, target: Target, constraints: Constraints, keep_io_type
 
 def _uses_samples(graph: Graph, target: Target) -> bool:
     """Whether a rule could read ranges. Marks hold no scales, so nothing else needs them."""
-    is_measured = "unlike_ranges" in target.rules and not graph.holders
+    is_measured = "unlike_ranges" in target.rules and not graph.holders and can_run(graph)
     return is_measured or not all(isinstance(rule, str) for rule in target.rules)
 
 

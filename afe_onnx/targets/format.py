@@ -80,6 +80,11 @@ def _always(graph: Graph, target: object) -> bool:
     return True
 
 
+def can_run(graph: Graph) -> bool:
+    """Whether onnxruntime knows all of a model's operators, so that samples can be run."""
+    return all(node.signature or node in graph.holders for node in graph.nodes)
+
+
 def _any_opset(plan: Plan) -> int:
     return 0
 
@@ -133,13 +138,18 @@ def built_in_format(name: str) -> Format[Any]:
     return found
 
 
+def _for_plugin(base: Format[T], graph: Graph, target: T) -> bool:
+    """A plugin's lowering may read ranges, whatever its solver does."""
+    return base.uses_samples(graph, target) or can_run(graph)
+
+
 def plugin_format(lowering: Lowering[T], solver: str) -> Format[T]:
     """A Format that writes with a plugin's function, and is otherwise its solver's built-in one."""
     base = built_in_format(_FORMAT_OF_SOLVER[solver])
     return replace(
         base,
         write=lowering,
-        uses_samples=base.uses_samples if base.has_grids else _always,  # it may read ranges
+        uses_samples=base.uses_samples if base.has_grids else partial(_for_plugin, base),
         opset=_any_opset,
         summary=_plain_summary,
         writes_pairs=False,

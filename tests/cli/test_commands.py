@@ -119,6 +119,7 @@ def test_completion():
     assert [item.value for item in completer.get_completions(["annotate", "-t"], "fp")] == [
         "fp16",
         "fp16-only",
+        "fp8",
     ]
 
 

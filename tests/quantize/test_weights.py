@@ -172,7 +172,7 @@ def test_lists_plans_inspect_and_search_speak_of_weights(afe):
     layers = compare_models(model, "model.weights.onnx", samples).layers
     assert [layer.precision for layer in layers if layer.op == "MatMul"] == ["int4"] * 3
     found = search_list(model, "weights", samples, 30)
-    assert found.reached and [line.split()[1] for line in found.lines] == ["int8"] * 3
+    assert found.reached and [line.split()[:2] for line in found.lines] == [["op:MatMul", "int8"]]
 
 
 def test_nan_is_refused_by_name():

@@ -64,3 +64,12 @@ def test_samples_keep_scores_apart_from_boxes(data, expected):
     body = "a = Conv(x, point) b = Mul(a, far) s = Sigmoid(a) y = Concat<axis = 1>(b, s)"
     model = network(body, shape="1,8,4,4", far=np.float32(200))
     assert annotate_model(model, "modalix", data=data).plan.precision("y") == expected
+
+
+@pytest.mark.parametrize("target", ["modalix", "modalix-qdq"])
+def test_a_model_that_has_marks_takes_samples_too(target):
+    marked = annotate_model(chain(), "modalix", ["b bfloat16"]).to_proto()
+    result = annotate_model(marked, target, data=IMAGES)
+    is_kept = target == "modalix"
+    assert result.plan.precision("b") == ("bfloat16" if is_kept else "int8")
+    assert is_kept or "own marks are dropped" in result.warnings[0]

@@ -78,7 +78,7 @@ CASES += [pytest.param(rows, kind, id=f"rows-{kind}") for kind in ROWS]
 def rescale_everything(model, samples):
     """With arbitrary factors and shifts in every region, whether or not they would help."""
 
-    def arbitrary(graph, region, measured, is_checked):
+    def arbitrary(graph, region, measured, is_checked, may_add):
         random = np.random.default_rng(len(region.constants))
         factor, shift = short(random.uniform(0.3, 3, (2, region.size)))
         return Rescaled(region.axis, factor, shift * region.can_shift)
