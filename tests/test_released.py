@@ -1,4 +1,4 @@
-"""Run the manual and the example plugin of release 1.0.0, which data/released holds unchanged.
+"""Run the manual and the example plugin of each release, which data/ holds unchanged.
 
 What a command prints may change. Its exit code and the files that it writes may not. Commands that
 name a download or a cluster are run on a small model in its place, or else only parsed.
@@ -18,7 +18,8 @@ from tests.helpers import MCT, ROOT, install
 from tests.test_docs import blocks, check_parses
 
 RELEASED = ROOT / "tests/data/released"
-PAGES = [page for page in sorted(RELEASED.rglob("*.md")) if blocks(page)]
+SECOND = ROOT / "tests/data/released-16ae9f0"
+PAGES = [(r, page) for r in (RELEASED, SECOND) for page in sorted(r.rglob("*.md")) if blocks(page)]
 WROTE = re.compile(r"^wrote ([^:\n]+)", re.MULTILINE)
 
 
@@ -49,10 +50,10 @@ def run_session(afe, session):
                 onnx.checker.check_model(path, full_check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_released_examples_still_run(afe, tmp_path, page):
+@pytest.mark.parametrize(("release", "page"), PAGES, ids=lambda path: path.name)
+def test_the_released_examples_still_run(afe, tmp_path, release, page):
     for folder in (tmp_path, tmp_path / "examples"):
-        shutil.copytree(RELEASED / "examples", folder, dirs_exist_ok=True)
+        shutil.copytree(release / "examples", folder, dirs_exist_ok=True)
     Path("samples").mkdir()  # the reader's own, which commands that are only parsed name
     names = {}
     for language, text in blocks(page):
@@ -77,8 +78,9 @@ def test_the_released_commands_for_a_downloaded_model_still_run(afe):
     assert "worst SQNR" in Path("report.html").read_text(encoding="utf-8")
 
 
-def test_the_released_plugin_still_installs_and_works(afe, tmp_path, monkeypatch):
-    install(RELEASED / "examples/tidl_plugin", tmp_path / "site")
+@pytest.mark.parametrize("release", [RELEASED, SECOND], ids=lambda path: path.name)
+def test_the_released_plugin_still_installs_and_works(afe, tmp_path, monkeypatch, release):
+    install(release / "examples/tidl_plugin", tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.delitem(sys.modules, "afe_tidl", raising=False)
     afe("annotate -t tidl -o out.onnx -p", MCT / "chain.layers.txt", MCT / "chain.onnx")
@@ -87,7 +89,11 @@ def test_the_released_plugin_still_installs_and_works(afe, tmp_path, monkeypatch
     assert Path("out.16bit.txt").read_text() == "/relu2/Relu_output_0, /relu3/Relu_output_0\n"
 
 
-def test_the_released_files_are_unchanged():
-    files = sorted(path for path in RELEASED.rglob("*.*") if path.suffix != ".pyc")
+@pytest.mark.parametrize(
+    ("release", "expected"),
+    [(RELEASED, (17, "eef617d31b2702e6")), (SECOND, (27, "43590840323b5841"))],
+)
+def test_the_released_files_are_unchanged(release, expected):
+    files = sorted(path for path in release.rglob("*.*") if path.suffix != ".pyc")
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-    assert (len(files), digest[:16]) == (17, "eef617d31b2702e6")
+    assert (len(files), digest[:16]) == expected
