@@ -20,6 +20,11 @@ from afe_onnx.recording.hook.recorder import MODEL_FILE, SUFFIX
 RECORDING_FORMAT = 1
 MARK = "afe-recording.json"
 _LONGEST_HEADER = 1 << 20
+# The last two come from a header that claims an impossible size.
+_OF_DAMAGE = (
+    *(OSError, ValueError, LookupError, TypeError, AttributeError, EOFError),
+    *(MemoryError, OverflowError),
+)
 
 Link = tuple[int, str]  # an earlier run of the sequence, and one of its outputs
 
@@ -131,7 +136,7 @@ def damaged(path: Path) -> Iterator[None]:
     """Turn whatever a damaged recording raises into one line."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, EOFError) as error:
+    except _OF_DAMAGE as error:
         raise DataError(
             f"the recording {path} is damaged ({first_line(error)}); record it again"
         ) from error

@@ -53,9 +53,10 @@ def calibrated_once(
         progress("reading the model and the samples", 0, 0)
     stamp = _fingerprint(job, samples, providers)
     if path.exists():
-        with suppress(KeyError, ValueError, TypeError, IndexError):
-            if (record := json.loads((model := _own_model(path)).metadata[_KEY]))["stamp"] == stamp:
-                return _restored(job, model, record)
+        model = _own_model(path)
+        seal, _, text = model.metadata[_KEY].partition(" ")
+        if seal == _seal(stamp, text):
+            return _restored(job, model, json.loads(text))
     done = calibrate(job, samples, providers, progress)
     try:
         writer.save(_as_model(job, done, stamp), path, inputs=job.inputs)
@@ -69,6 +70,11 @@ def _own_model(path: Path) -> Model:
         if _KEY in (model := read_model(path)).metadata:
             return model
     raise OutputError(f"{path} is not a search's calibration; move it away")
+
+
+def _seal(stamp: str, text: str) -> str:
+    """It ties a record to what was calibrated, and shows that it is whole."""
+    return hashlib.sha256((stamp + text).encode()).hexdigest()
 
 
 def _fingerprint(job: Job, samples: Samples, providers: Sequence[str]) -> str:
@@ -111,7 +117,6 @@ def _as_model(before: Job, job: Job, stamp: str) -> Model:
         return [(isinstance(heir, Node), heir.name) for heir in heirs]
 
     record = {
-        "stamp": stamp,
         "own": len(stored) if is_changed else None,
         "warnings": job.warnings[len(before.warnings) :],
         "ranges": graph.ranges,
@@ -127,7 +132,8 @@ def _as_model(before: Job, job: Job, stamp: str) -> Model:
             for name, means in found.means.items()
         },
     }
-    model.proto.metadata_props.add(key=_KEY, value=json.dumps(record))
+    text = json.dumps(record)
+    model.proto.metadata_props.add(key=_KEY, value=f"{_seal(stamp, text)} {text}")
     return model
 
 
