@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from onnx import AttributeProto, TensorProto, helper
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.rewrite import Rewrite
-from afe_onnx.ir.weight import Array, ArrayWeight, ConvertedWeight, Weight, dtype_of
+from afe_onnx.ir.weight import CHUNK, Array, ArrayWeight, ConvertedWeight, Weight, dtype_of
 
 _FEW_VALUES = 64  # a constant this small may be an epsilon, which must not become zero
-_MANY_VALUES = 1 << 17  # from here on, onnxruntime's faster Cast is worth its import
+# onnxruntime's Cast is faster for a weight of many values, once enough of them pay for its import.
+_MANY_VALUES, _WORTH_AN_IMPORT = 1 << 17, 1 << 24
+_bulk_chunks = count()
 _LEAST = {Precision.FLOAT16: 2.0**-24, Precision.BFLOAT16: 2.0**-133}
 
 
@@ -33,15 +36,25 @@ def converted(weight: Weight, precision: Precision, limit: float | None = None) 
     Finite values are clamped to `limit`, and infinities stay. In a small or uniformly tiny weight,
     a value that would round to zero becomes the type's least value instead.
     """
-    dtype, least = dtype_of(precision.element), _LEAST.get(precision)
-    guards = least and (weight.size <= _FEW_VALUES or weight.extent.peak < precision.smallest)
+    guards = precision in _LEAST and (
+        weight.size <= _FEW_VALUES or weight.extent.peak < precision.smallest
+    )
     is_bulk = weight.size >= _MANY_VALUES and weight.element == TensorProto.FLOAT
+    return ConvertedWeight(precision.element, weight, _converter(precision, limit, guards, is_bulk))
+
+
+@cache
+def _converter(
+    precision: Precision, limit: float | None, guards: bool, is_bulk: bool
+) -> Callable[[Array, int], Array]:
+    dtype, least = dtype_of(precision.element), _LEAST.get(precision)
 
     def convert(values: Array, start: int) -> Array:
         if limit is not None:
             values = values.astype(np.float32)
             values = np.where(np.isinf(values), values, np.clip(values, -limit, limit))
-        if is_bulk and precision is Precision.FLOAT16 and not guards:
+        is_plain = is_bulk and precision is Precision.FLOAT16 and not guards
+        if is_plain and next(_bulk_chunks) * CHUNK >= _WORTH_AN_IMPORT:
             return np.asarray(_half_caster().run(None, {"x": values})[0])
         with np.errstate(over="ignore"):  # a simulation must see the infinity
             result = values.astype(dtype)
@@ -50,7 +63,7 @@ def converted(weight: Weight, precision: Precision, limit: float | None = None) 
             result[vanished] = np.copysign(least, values[vanished]).astype(dtype)
         return result
 
-    return ConvertedWeight(precision.element, weight, convert)
+    return convert
 
 
 def refill(rewrite: Rewrite, node: Node, precision: Precision, limit: float | None = None) -> None:

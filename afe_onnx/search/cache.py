@@ -14,6 +14,7 @@ from pathlib import Path
 from afe_onnx.errors import OutputError, first_line
 from afe_onnx.runtime.calibrate import Progress
 from afe_onnx.search.scorer import Trial
+from afe_onnx.search.units import Candidate
 from afe_onnx.search.workers import Workers
 
 _USUAL, _FEW = 80, 8  # simulations of a whole search, and those that follow any step
@@ -74,7 +75,12 @@ class ScoreCache:
     progress: Progress | None = None
     deadline: float = math.inf
     seen: dict[Trial, float] = field(default_factory=dict)
-    simulated: int = 0
+    _lists: set[Candidate] = field(default_factory=set)
+
+    @property
+    def simulated(self) -> int:
+        """How many lists this run has simulated, on whichever samples."""
+        return len(self._lists)
 
     def errors(self, trials: Sequence[Trial], label: str) -> list[float]:
         """The error of each trial. `label` says what they are for."""
@@ -83,12 +89,12 @@ class ScoreCache:
         size = 2 * self.workers.width
         for batch in (new[start : start + size] for start in range(0, len(new), size)):
             if self.progress:
-                self.progress(label, self.simulated, max(_USUAL, self.simulated + len(new) + _FEW))
+                self.progress(label, self.simulated, max(_USUAL, self.simulated + _FEW))
             if time.monotonic() > self.deadline:
                 raise OutOfTimeError
             for trial, error in zip(batch, self.workers.scores(batch), strict=True):
                 self.journal.note(keys[trial], error)
-            self.simulated += len(batch)
+            self._lists.update(trial.candidate for trial in batch)
         self.seen.update((trial, self.journal.scores[key]) for trial, key in keys.items())
         return [self.seen[trial] for trial in trials]
 

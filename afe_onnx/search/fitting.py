@@ -12,12 +12,11 @@ from afe_onnx.search.costs import Cost, Costs
 from afe_onnx.search.patterns import Entry, Pattern, candidate_of, entries_of, shortened
 from afe_onnx.search.ranking import rank
 from afe_onnx.search.scorer import Trial
-from afe_onnx.search.strategy import Goal, Strategy
+from afe_onnx.search.strategy import SHORT_LIST, Goal, Strategy, tries_for
 from afe_onnx.search.units import Candidate, Line, all_at
 
 _RANKING_SAMPLES = 3
 _SWITCHES = 0.02  # the price of a line for every unit, so that no line is free
-_TRIES = 16  # to drop lines once patterns have raised more
 _SURPRISE = 2  # with so many times the allowed error, the ranking has missed something
 
 
@@ -27,7 +26,8 @@ class Fitting:
     def __init__(self, scores: ScoreCache, costs: Costs, split: Split) -> None:
         self.scores, self._costs, self._split = scores, costs, split
         self._problem = scores.workers.scorer.problem
-        self.goal = Goal(scores, math.inf, [split.fitted])
+        self._fitted = [split.fitted]
+        self.goal = Goal(scores, math.inf, self._fitted)
         self.top = self._problem.target.highest  # the most accurate step: int16 can beat BF16
         self.first_miss: float | None = None  # the error on the held-back samples that it mended
         self._strategy: Strategy | None = None
@@ -39,7 +39,11 @@ class Fitting:
 
     def error(self, candidate: Candidate) -> float:
         """The simulated error, on the worse of the two sets of samples."""
-        trials = [Trial(candidate, samples) for samples in self._split[:2] if samples]
+        trials = [
+            Trial(candidate, samples)
+            for samples in (*self._fitted, self._split.held_back)
+            if samples
+        ]
         return max(self.scores.errors(trials, "checking"))
 
     def cheapest(self, aim: float) -> Candidate | None:
@@ -48,15 +52,16 @@ class Fitting:
         goal.error, goal.last_passed = aim, None
         if self._strategy is None:
             self._choose_top(few)
+            goal.sets = self._fitted = self._hardest_first()
         if goal.measure(self.everything) > aim:
             return None
         strategy = self._strategy = self._strategy or self._ranked(few)
         candidate = strategy.enough(goal)
         if self._holds(candidate) and self._holds(candidate := strategy.trimmed(candidate, goal)):
             return candidate
-        self.first_miss, goal.sets = self.error(candidate), self._split[1::-1]
+        self.first_miss, goal.sets = self.error(candidate), [self._split.held_back, *self._fitted]
         if self.first_miss > _SURPRISE * aim > 0:
-            self._strategy = self._ranked(self._worst_held_back(candidate))
+            self._strategy = self._ranked(self._worst(candidate, self._split.held_back))
         return self.cheapest(aim)
 
     def worst_within(self, fits: Callable[[Candidate], bool], aim: float) -> dict[Line, float]:
@@ -73,9 +78,16 @@ class Fitting:
         whole = candidate_of(entries)
         if not self._holds(whole):
             return entries_of(candidate, self._problem.units)
-        doubtful = sorted(entries, key=self._gain) if whole != candidate else []
+        slack = self.goal.error - self.goal.measure(whole)
+        bound = math.inf if len(entries) <= SHORT_LIST else slack
+        doubtful = [e for e in entries if whole != candidate and self._gain(e) <= bound]
+        doubtful.sort(key=self._gain)
         count, tries = 1, 0
-        while doubtful and tries < _TRIES and not self.goal.is_tight(candidate_of(entries)):
+        while (
+            doubtful
+            and tries < tries_for(len(entries))
+            and not self.goal.is_tight(candidate_of(entries))
+        ):
             rest, tries = [entry for entry in entries if entry not in doubtful[:count]], tries + 1
             if self.goal.measure(
                 less := candidate_of(rest), "dropping lines"
@@ -101,12 +113,18 @@ class Fitting:
         errors = self.scores.errors(trials, "trying each precision")
         self.top = steps[errors.index(min(errors))]
 
-    def _worst_held_back(self, candidate: Candidate) -> tuple[int, ...]:
-        trials = [Trial(candidate, (index,), is_additive=True) for index in self._split.held_back]
-        ranked = sorted(
-            zip(self.scores.errors(trials, "checking"), self._split.held_back, strict=True)
-        )
-        return tuple(index for _, index in ranked[-_RANKING_SAMPLES:])
+    def _hardest_first(self) -> list[tuple[int, ...]]:
+        """Where the worst sample counts, the hardest few are enough to show most misses."""
+        metric, fitted = self._problem.objective.metric, self._split.fitted
+        if metric.is_pooled or metric.function or len(fitted) <= 2 * _RANKING_SAMPLES:
+            return [fitted]
+        hardest = self._worst(Candidate(), fitted)
+        return [hardest, tuple(index for index in fitted if index not in hardest)]
+
+    def _worst(self, candidate: Candidate, samples: tuple[int, ...]) -> tuple[int, ...]:
+        trials = [Trial(candidate, (index,), is_additive=True) for index in samples]
+        ranked = sorted(zip(self.scores.errors(trials, "checking"), samples, strict=True))
+        return tuple(sorted(index for _, index in ranked[-_RANKING_SAMPLES:]))
 
     @cached_property
     def _line_costs(self) -> dict[Line, Cost]:

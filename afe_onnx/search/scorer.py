@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from afe_onnx.annotate.planner import Planner
@@ -40,6 +41,7 @@ class CandidateScorer:
         self._examples: list[Roundings] = []
         self._simulator: Simulator | None = None
         self._lock = threading.RLock()
+        self.roundings = lru_cache(maxsize=4)(self._roundings)  # one list runs on several sets
 
     def plan(self, candidate: Candidate, with_scales: bool = True) -> Plan:
         """The plan under the kept lines and the candidate's."""
@@ -67,8 +69,7 @@ class CandidateScorer:
         objective = problem.objective.additive if trial.is_additive else problem.objective
         return objective.error([problem.references[i] for i in trial.samples], outputs, feeds)
 
-    def roundings(self, candidate: Candidate) -> Roundings:
-        """Where and how the candidate's plan rounds."""
+    def _roundings(self, candidate: Candidate) -> Roundings:
         return self.problem.target.format.roundings(self.plan(candidate), self.problem.target)
 
     def _build(self, roundings: Roundings) -> Simulator:

@@ -16,13 +16,17 @@ from afe_onnx.search.scorer import Trial
 from afe_onnx.search.units import Candidate, Line
 
 SHORT_LIST = 16  # each line of such a list is tried, whatever the estimates say
-_TRIES = 48  # to drop lines from a short list
-_TRIES_IF_LONG = 20
+_TRIES, _LEAST_TRIES = 48, 4  # to drop lines from a list
 _DOUBT = 3  # an estimate may be so many times too large
 _CLOSE_ENOUGH = 0.01  # of a long list's price
 _TIGHT = 0.05  # a long list that is so near its goal has nothing to spare
 _EXPENSIVE = 0.1  # likewise
 _WORTH = 0.03  # of the error that is left
+
+
+def tries_for(lines: int) -> int:
+    """How often to try dropping lines. The longer a list is, the less each line matters."""
+    return min(max(_TRIES * SHORT_LIST // (lines or 1), _LEAST_TRIES), _TRIES)
 
 
 class Move(NamedTuple):
@@ -94,7 +98,7 @@ class Strategy:
         """Undo moves while the goal holds. After each success it tries twice as many at once."""
         needed: set[Move] = set()
         count, tries, checked = 1, 0, candidate
-        while tries < (_TRIES if len(candidate) <= SHORT_LIST else _TRIES_IF_LONG):
+        while tries < tries_for(len(candidate)):
             if len(candidate) > SHORT_LIST and goal.is_tight(candidate):
                 break
             slack = (goal.error - goal.measure(candidate)) / self.scale

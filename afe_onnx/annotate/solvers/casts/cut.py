@@ -98,7 +98,11 @@ class CutSolver:
             return [variable for variable in readers if variable > LOW]
         variables = [typed.makers[tensor]] if typed.makers.get(tensor, HIGH) > LOW else []
         if not self.keep_io_types and choice.origin in _OUT_OF_RANGE:
-            variables += (v for (node, _), v in typed.uses(tensor) if node is self.graph.main.exit)
+            variables += (
+                v
+                for (node, _), v in zip(typed.operands(tensor), readers, strict=False)
+                if node is self.graph.main.exit
+            )
         elif tensor.is_model_input and choice.rank is not Rank.USER:
             return []
         return variables
@@ -128,11 +132,15 @@ class CutSolver:
         plan.nodes = {node: choices[variable] for node, (variable, _) in typed.nodes.items()}
         plan.tensors = {tensor: choices[variable] for tensor, variable in typed.makers.items()}
         stored = {p: Choice(p, "it is stored as its readers need it") for p in (self.low, FLOAT32)}
-        for tensor in typed.readers:
-            needed = set()
-            for operand, variable in typed.uses(tensor):
-                plan.operands[operand] = precision = choices[variable].precision
-                needed.add(precision)
+        precision_at = [choice.precision for choice in choices].__getitem__
+        for tensor, readers in typed.readers.items():
+            if len(readers) == 1:  # as most have
+                plan.operands[typed.operands(tensor)[0]] = precision = precision_at(readers[0])
+                needed = {precision}
+            else:
+                each = list(map(precision_at, readers))
+                plan.operands.update(zip(typed.operands(tensor), each, strict=True))
+                needed, precision = set(each), each[-1]
             if tensor.weight:
                 is_cast = self._is_cast_at_run_time(tensor, needed)
                 current = precision_of(tensor.type) or FLOAT32
@@ -166,7 +174,7 @@ class CutSolver:
                 if weight.extent.peak > largest / 2 and not is_idle:
                     plan.limits[tensor] = largest / 2
             elif weight.extent.peak > largest and any(
-                plan.operands[operand] is self.low for operand, _ in self.typed.uses(tensor)
+                plan.operands[operand] is self.low for operand in self.typed.operands(tensor)
             ):
                 plan.limits[tensor] = largest
                 plan.warnings.append(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from afe_onnx.analysis.caches import caches
 from afe_onnx.analysis.copies import originals
 from afe_onnx.annotate.solvers.casts.mincut import HIGH, LOW
@@ -29,7 +27,7 @@ class TypeVariables:
         self.count = 2
         self.nodes: dict[Node, tuple[int, Binding]] = {}
         self.makers: dict[Tensor, int] = {}  # weights have none: they are stored as needed
-        self.readers: dict[Tensor, tuple[int, ...]] = {}  # one for each of a tensor's `uses`
+        self.readers: dict[Tensor, tuple[int, ...]] = {}  # one for each of a tensor's `operands`
         self._uses: dict[Tensor, list[Operand]] = {}  # of those that have copies
         self.ports: list[tuple[int, Tensor]] = []
         self.borders: list[tuple[int, Tensor]] = []  # the model's inputs and outputs
@@ -38,9 +36,9 @@ class TypeVariables:
         self._ported: dict[Operand, int] = {}
         self._add_all()
 
-    def uses(self, tensor: Tensor) -> Iterator[tuple[Operand, int]]:
-        """Each operand that reads a tensor or a copy of it, with its variable."""
-        return zip(self._uses.get(tensor, tensor.uses), self.readers.get(tensor, ()), strict=False)
+    def operands(self, tensor: Tensor) -> list[Operand]:
+        """Each operand that reads a tensor or a copy of it."""
+        return self._uses.get(tensor, tensor.uses)
 
     def tie_caches(self) -> None:
         """Give each KV cache one type from input to output, since a Cast would copy all of it."""

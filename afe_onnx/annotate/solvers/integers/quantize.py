@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 
 from afe_onnx.analysis.composites import composites
@@ -108,7 +109,7 @@ class QuantizeSolver:
                 resolver.add([key], self._default(layer, on_integers, choices))
             winner = resolver.winners[key]
             is_settled = winner.rank is Rank.RULE and winner.precision is Precision.FLOAT32
-            if not is_settled and (fault := self.all.lacks_range(layer)):
+            if not is_settled and (fault := self._unmeasured.get(layer)):
                 asked = self.target.fit(winner.precision, layer.op)
                 extent = (self.graph.ranges or {}).get(layer.sites[0].name)
                 is_sound = extent is None or extent.finite
@@ -132,6 +133,10 @@ class QuantizeSolver:
             if tensor not in self.all.by_site and tensor.producer in self.constraints.limits:
                 resolver.restrict(tensor, self.constraints.limits[tensor.producer])
         return choices, stored
+
+    @cached_property
+    def _unmeasured(self) -> dict[Layer, str]:
+        return {layer: fault for layer in self.all if (fault := self.all.lacks_range(layer))}
 
     def _key(self, layer: Layer) -> Tensor:
         """The site that a pin on this layer goes to."""
@@ -214,8 +219,7 @@ class QuantizeSolver:
 
     def _about_unmeasured_products(self) -> list[str]:
         products = own_products(self.graph, self.target.operators.low)
-        faults = (
-            self.all.lacks_range(self.all.by_node[n]) for n in products if n in self.all.by_node
-        )
+        layers = filter(None, map(self.all.by_node.get, products))
+        faults = map(self._unmeasured.get, layers)
         reasons = Counter(filter(None, faults))
         return [f"a product stays float32: {why} ({n} in all)" for why, n in reasons.items()]
