@@ -20,11 +20,14 @@ def shapes(graph: Graph) -> dict[Tensor, Shape]:
     """The shape of each tensor whose rank is known, with None for an unknown dimension."""
     rewrite = Rewrite(graph)
     rewrite.drop_holders()
-    proto = rewrite.finish().proto
+    is_as_read = not (graph.holders or graph.renamed_nodes) and all(
+        node.position == node.stored_at for node in graph.nodes
+    )
+    proto = graph.model.proto if is_as_read else rewrite.finish().proto
     with suppress(shape_inference.InferenceError, ValidationError, ValueError, RuntimeError):
         proto = shape_inference.infer_shapes(proto)  # if it fails, the declared shapes remain
     found = _declared(proto.graph, {})
-    final = rewrite.final_namer()
+    final = str if is_as_read else rewrite.final_namer()
     known = {t: found[final(name)] for name, t in graph.tensors.items() if final(name) in found}
     return known | {t: t.weight.shape for t in graph.tensors.values() if t.weight}
 

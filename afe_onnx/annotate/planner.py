@@ -33,6 +33,11 @@ class Planner:
 
     def plan(self, pins: Iterable[Pin] = ()) -> Plan:
         """A complete plan, verified."""
+        verify(plan := self.draft(pins), self.target)
+        return plan
+
+    def draft(self, pins: Iterable[Pin] = ()) -> Plan:
+        """A complete plan that is only to be simulated, and so is not verified."""
         plan = self.solver.solve(pins)
         if self.target.format.has_grids:
             from afe_onnx.quantize.grids import Grids
@@ -40,5 +45,4 @@ class Planner:
 
             Grids(self.graph, self.target, self._refinements).fill(plan)
             legalize(plan, self.target)
-        verify(plan, self.target)
         return plan

@@ -20,9 +20,9 @@ from afe_onnx.search.scorer import Trial
 from afe_onnx.search.units import Line, Unit, all_at
 
 _ALONE = 48  # up to so many units are each tested alone
-_TESTS = 28  # for any more
+_TESTS = 24  # for any more
 _SPLITS_AT_ONCE = 4
-_WORST = 8  # units, which are also tested at each higher step
+_WORST = 6  # units, which are also tested at each higher step
 _NEGLIGIBLE = 0.003  # a step that leaves so little of the error needs no tests
 _LEAST_NOISE = 1e-12
 _BROKEN = 100.0  # no error counts for more, so that an overflow leaves the sums finite
@@ -76,7 +76,7 @@ class _GroupTests:
         self.ceiling, self.floor = dict(lists[-1]), errors[-1]
         above = (max(error - self.floor, 0.0) for error in errors)
         self.totals = dict(zip([None, *steps], above, strict=True))
-        measured = local_errors(cache.workers.scorer, samples[:2], self.totals)
+        measured = local_errors(cache.workers.scorer, samples[:1], self.totals)
         self.local = {s: [max(e, _LEAST_NOISE) for e in each] for s, each in measured.items()}
 
     def shared_out(self) -> list[float]:

@@ -51,7 +51,7 @@ class CandidateScorer:
             for name in self.problem.units[unit].nodes
         ]
         with self._lock:
-            return self._planner.plan(pins) if with_scales else self._planner.precisions(pins)
+            return self._planner.draft(pins) if with_scales else self._planner.precisions(pins)
 
     def error(self, trial: Trial, map_samples: Callable[..., Iterable[Any]] = map) -> float:
         """A trial's error. `map_samples` may be an executor's `map`, to run samples in parallel."""

@@ -154,10 +154,12 @@ class Search:
     ) -> SearchResult:
         """Search, and check the list on the model that `afe annotate` would write."""
         allowed, empty = self.problem.objective.metric.to_error(goal), list[Entry]()
-        # Other samples give another mean, so the aim lies a standard error inside the goal.
-        aim = allowed / (1 + min(self._real(empty).spread, _WIDEST_MARGIN))
-        if not self.problem.units or self._real(empty).worst <= aim:
-            return self._result(empty, allowed)
+        aim = allowed
+        if not self._is_far_off(allowed):
+            # Other samples give another mean, so the aim lies a standard error inside the goal.
+            aim /= 1 + min(self._real(empty).spread, _WIDEST_MARGIN)
+            if not self.problem.units or self._real(empty).worst <= aim:
+                return self._result(empty, allowed)
         with pool(self._scorer) as pooled:
             scores = ScoreCache(pooled, Journal(journal, fingerprint(self.problem)), self._progress)
             fitting = Fitting(scores, self._costs, self._split)
@@ -170,6 +172,13 @@ class Search:
                 return replace(result, notes=[note])
         scores.journal.discard()
         return self._result(entries, allowed, fitting)
+
+    def _is_far_off(self, allowed: float) -> bool:
+        """Whether calibration has shown already that the worst sample needs a list."""
+        seen, metric = self.job.unlisted_accuracy, self.problem.objective.metric
+        if seen is None or self.job.matches or metric.is_pooled or not self.problem.units:
+            return False
+        return seen.metric.name == metric.name and not metric.function and seen.error > 4 * allowed
 
     def _verified(self, fitting: Fitting, allowed: float) -> list[Entry]:
         """A runtime can round in its own way, so the aim is corrected by the real model's error."""

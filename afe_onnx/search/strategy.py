@@ -18,7 +18,7 @@ from afe_onnx.search.units import Candidate, Line
 SHORT_LIST = 16  # each line of such a list is tried, whatever the estimates say
 _TRIES, _LEAST_TRIES = 48, 4  # to drop lines from a list
 _DOUBT = 3  # an estimate may be so many times too large
-_CLOSE_ENOUGH = 0.01  # of a long list's price
+_CLOSE_ENOUGH = 0.03  # of a long list's price
 _TIGHT = 0.05  # a long list that is so near its goal has nothing to spare
 _EXPENSIVE = 0.1  # likewise
 _WORTH = 0.03  # of the error that is left
