@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CACHE = Path(os.environ.get("AFE_BENCH_CACHE", Path.home() / ".cache/afe-bench"))
+MOST_ROUNDS = int(os.environ.get("AFE_BENCH_ROUNDS", 3))
 OUT = "<out>"  # in a command, stands for a fresh output path
 
 Command = list[object]
@@ -59,7 +60,7 @@ def once(command: Command) -> Cost:
 
 def side_by_side(*commands: Command, rounds: int = 3) -> list[Cost]:
     """The commands take turns, and each keeps its least time and memory."""
-    runs = [[once(command) for command in commands] for _ in range(rounds)]
+    runs = [[once(command) for command in commands] for _ in range(min(rounds, MOST_ROUNDS))]
     return [
         Cost(min(c.seconds for c in costs), min(c.mib for c in costs))
         for costs in zip(*runs, strict=True)
