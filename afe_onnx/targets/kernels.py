@@ -19,32 +19,51 @@ Bias = Literal["int32", "float"]
 
 @dataclass(frozen=True)
 class Quantization:
-    """The settings of every kernel of a target, unless a row of `kernels` says otherwise."""
+    """The settings of every kernel of a target, unless a row of `kernels` says otherwise.
 
-    activations: Scheme = "asymmetric"
-    weights: Scheme = "symmetric"
-    per_channel: bool = True
-    reduce_range: bool = False
+    Read those that follow `barriers` and `round_layout` from `completed`.
+    """
+
+    activations: Scheme = "asymmetric"  # symmetric is signed, and asymmetric unsigned
+    weights: Scheme = "symmetric"  # likewise
+    per_channel: bool = True  # a scale for each output channel of a weight
+    reduce_range: bool = False  # 7-bit weights, for processors whose int8 products saturate
+    # each end of a range is this percentile of a sample's values; it turns off clipping,
+    # equalization and smoothing
     percentile: float | None = None
-    bias: Bias = "int32"
+    bias: Bias = "int32"  # float is for a compiler that rounds biases itself
+    # a kernel reads its own width only, so a second Q/DQ pair changes the width; otherwise a layer
+    # that reads 16 bits runs in 16 bits
     requantize: bool = False
-    round_layout: bool = False
-    barriers: bool = True
-    block_size: int = 32  # how many input channels share a scale in a 4-bit weight
-    size_budget: float = 0.0  # the share by which the refiner size_budget may enlarge the weights
+    round_layout: bool = False  # a Q/DQ pair stands around layout operators too
+    barriers: bool = True  # add nodes that keep onnxruntime's optimizer from changing a precision
+    block_size: int = 32  # how many inputs share a scale in a 4-bit weight: 16, 32, 64, 128 or 256
+    size_budget: float = 0.0  # with samples, the share of the 4-bit weights that may get 8 bits
+    # MCT's holders take these schemes; signed ones become unsigned without loss, and any other
+    # change keeps only the range
     convert_holders: bool = False
-    all_weights: bool = False  # a large weight is stored as integers, whatever reads it
-    power_of_two: bool = False  # every scale that afe chooses is one
+    # a large weight is stored as integers, whatever reads it; a file that replaces `operators.low`
+    # or sets `operators.rest` does not inherit it
+    all_weights: bool = False
+    power_of_two: bool = False  # each scale that afe chooses is a power of two
     signed: bool = False  # asymmetric grids lie on signed integers too
-    integer_io: bool = False  # the model takes and gives integers
-    added_nodes: bool = True  # equalize, smooth and center may add a Mul or an Add
-    encodings_version: Literal["1.0.0", "0.6.1"] = "1.0.0"
-    # These follow `barriers` and `round_layout` unless they are set; read them from `completed`.
+    # the model takes and gives integers; the summary prints their grids, and the metadata holds
+    # them under `afe.io_grids`
+    integer_io: bool = False
+    added_nodes: bool = True  # `equalize`, `smooth` and `center` may add a Mul or an Add
+    encodings_version: Literal["1.0.0", "0.6.1"] = "1.0.0"  # of AIMET's format
+    # the runtime folds constants as it loads; by default as `barriers`
     constant_folding: bool | None = None
+    # signed int8 with several readers becomes unsigned; by default as `barriers`
     unsigned_if_shared: bool | None = None
+    # a Relu or a Clip fuses only if the next grid clips too, within so many steps; by default 0.5
+    # with `barriers`, else 0 with `round_layout`, else `inf`
     clip_slack: float | None = None
+    # a composite is one layer; by default unless `round_layout`
     fuses_composites: bool | None = None
+    # a MatMul takes in any constant Add; by default unless `round_layout`
     fuses_any_add: bool | None = None
+    # in an MCT export, a result without a holder is rounded too; by default as `round_layout`
     round_unheld: bool | None = None
 
     @cached_property
@@ -113,24 +132,25 @@ class KernelRow:
     With no `ops` it is about all operators, and with no `precisions` about all integer ones.
     """
 
-    ops: tuple[str, ...] = ()
-    precisions: tuple[Precision, ...] = ()
-    inputs: Precision | None = None
-    weights: Precision | None = None
-    result: Precision | None = None
-    input_scheme: Scheme | None = None
-    first_scheme: Scheme | None = None
-    second_scheme: Scheme | None = None
-    weight_scheme: Scheme | None = None
-    per_channel: bool | None = None
-    bias: Bias | None = None
-    requantize: bool | None = None
-    float_result: bool | None = None
-    shares_scale: bool | None = None
+    ops: tuple[str, ...] = ()  # the operators that the row is about; by default all
+    precisions: tuple[Precision, ...] = ()  # likewise the precisions
+    inputs: Precision | None = None  # the type of its inputs; by default the precision's
+    weights: Precision | None = None  # likewise
+    result: Precision | None = None  # likewise
+    input_scheme: Scheme | None = None  # as `quantization.activations`
+    first_scheme: Scheme | None = None  # the same for the first of two activations
+    second_scheme: Scheme | None = None  # and for the second
+    weight_scheme: Scheme | None = None  # as `quantization.weights`
+    per_channel: bool | None = None  # as under `quantization`
+    bias: Bias | None = None  # likewise
+    requantize: bool | None = None  # likewise
+    float_result: bool | None = None  # it can return floats; by default MatMul, Gemm and Gather can
+    shares_scale: bool | None = None  # its inputs and its result have one grid
+    # sets of attributes that it cannot handle; such a node takes the next precision
     lacks: tuple[tuple[str, ...], ...] | None = None
-    per_channel_grouped: bool | None = None
-    adds_residual: bool | None = None
-    dynamic: bool | None = None
+    per_channel_grouped: bool | None = None  # false for one scale where a node has several groups
+    adds_residual: bool | None = None  # it performs an Add that alone reads its result
+    dynamic: bool | None = None  # its input's scale is computed at run time
 
 
 def compile_kernel(

@@ -95,45 +95,47 @@ _AFTER_PRODUCT = ("Add", "BatchNormalization", *_ACTIVATIONS)
 class Operators:
     """The default precision of each operator, and the precisions that it can take."""
 
-    low: tuple[str, ...] = PRODUCTS  # start at the lowest precision
-    high: tuple[str, ...] = ()  # start at the highest
-    layout: tuple[str, ...] = (  # pass their first input's precision through
+    low: tuple[str, ...] = PRODUCTS  # operators that start at the lowest precision
+    high: tuple[str, ...] = ()  # operators that start at the highest
+    # operators that pass their first input's precision through
+    layout: tuple[str, ...] = (
         *("DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity"),
         *("MaxPool", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose"),
         "Unsqueeze",
     )
-    follow: tuple[str, ...] = ()  # quantized where all of their inputs are
+    follow: tuple[str, ...] = ()  # operators that are quantized where all of their inputs are
+    # for an operator, the only precisions that it can take
     allowed: Mapping[str, tuple[Precision, ...]] = field(default_factory=dict)
-    rest: Precision | None = None  # of all others on an integer target; by default the highest
-    supported: tuple[str, ...] = ()  # if any are listed, a warning names the model's others
-    refused: tuple[str, ...] = ()  # a warning names these
-    written_out: tuple[str, ...] = ()  # afe replaces these with plainer operators
+    # on an integer target, the precision of all other operators; by default the highest
+    rest: Precision | None = None
+    supported: tuple[str, ...] = ()  # all that the device has; a warning names a model's others
+    refused: tuple[str, ...] = ()  # operators that the compiler refuses; a warning names them
+    written_out: tuple[str, ...] = ()  # operators that afe replaces with plainer ones
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """A row of a target's `fallbacks`: a form of some operators that the device leaves to the CPU.
+    """A row of `fallbacks`: a form of some operators that the device leaves to the CPU."""
 
-    With no `ops` it is about all operators but the layout ones.
-    """
-
-    ops: tuple[str, ...] = ()
-    input: int = 0  # this input is given,
-    rank: int = 0  # has at least so many axes,
-    is_float: bool = False  # holds floats if this is set,
-    attribute: str = ""  # and this attribute has a value above 1
+    ops: tuple[str, ...] = ()  # the operators; by default all but the layout ones
+    input: int = 0  # this input is given
+    rank: int = 0  # it has at least so many axes
+    is_float: bool = False  # it holds floats
+    attribute: str = ""  # this attribute has a value above 1
 
 
 @dataclass(frozen=True)
 class Marks:
     """The custom node that marks a precision: its operator, its attribute and their values."""
 
-    domain: str = "ai.sima"
-    op: str = "AnnotatePrecision"
-    attribute: str = "precision"
-    version: int = 1
-    values: Mapping[Precision, str | int] = field(default_factory=dict)  # if not its name
-    build: Precision | None = None  # under regions, that of unmarked layers; by default the lowest
+    domain: str = "ai.sima"  # the mark's domain
+    op: str = "AnnotatePrecision"  # its operator
+    attribute: str = "precision"  # the attribute that holds the precision
+    version: int = 1  # the domain's version
+    # the attribute's value for a precision, as in `int16 = 16`; by default its name
+    values: Mapping[Precision, str | int] = field(default_factory=dict)
+    # under `regions`, the precision of unmarked layers; by default the lowest
+    build: Precision | None = None
 
     @property
     def qualified_op(self) -> str:
@@ -145,7 +147,7 @@ class Marks:
 class Casts:
     """Limits for a target that writes Casts. Infinity stands for no limit of its own."""
 
-    data_max: float = math.inf  # the largest measured value that may run low
+    data_max: float = math.inf  # the largest measured value that may run in 16 bits
     max_converted_bytes: float = math.inf  # a larger weight is cast at run time
 
 
@@ -153,13 +155,15 @@ class Casts:
 class Normalize:
     """How the model is laid out for the target, whatever its precisions."""
 
-    constants: bool = False
-    duplicate_weights: Duplication = "none"
-    strip_docs: bool = False
-    inline_functions: bool = False
+    constants: bool = False  # the default of `--constants`
+    duplicate_weights: Duplication = "none"  # the default of `--duplicate-weights`
+    strip_docs: bool = False  # the default of `--strip-docs`
+    inline_functions: bool = False  # local functions are inlined first
+    # each input needs a fixed shape, from the model, `--shape` or the samples
     fixed_shapes: bool = False
     initializers: bool = False  # Constant nodes become initializers
-    min_opset: int | None = None
+    min_opset: int | None = None  # an older model is converted
+    # a newer model is converted, and the output gets the oldest IR version that has its opset
     max_opset: int | None = None
 
 
@@ -167,25 +171,30 @@ class Normalize:
 class Target:
     """What an accelerator can run, and how its compiler wants to be told."""
 
-    name: str
+    name: str  # names output files; by default the file's own name
     precisions: tuple[Precision, ...]  # from low to high
-    lowering: LoweringName | Lowering[Target] | Format[Target] = "marks"
+    lowering: LoweringName | Lowering[Target] | Format[Target] = "marks"  # the format of the output
     solver: SolverName = "inherit"  # a built-in lowering sets its own
-    description: str = ""
-    rules: tuple[RuleName | Rule, ...] = ()
-    operators: Operators = Operators()
-    fusions: Mapping[str, tuple[str, ...]] = field(  # an operator, and those that may join it
+    description: str = ""  # shown by `afe targets`
+    rules: tuple[RuleName | Rule, ...] = ()  # the rules that apply
+    operators: Operators = Operators()  # see its own keys
+    # for an operator, those that the compiler fuses into it
+    fusions: Mapping[str, tuple[str, ...]] = field(
         default_factory=lambda: {"Add": _ACTIVATIONS} | dict.fromkeys(PRODUCTS, _AFTER_PRODUCT)
     )
-    marks: Marks = Marks()
-    quantization: Quantization = field(default_factory=Quantization)
-    normalize: Normalize = Normalize()
-    casts: Casts = Casts()
+    marks: Marks = Marks()  # see its own keys
+    quantization: Quantization = field(default_factory=Quantization)  # see its own keys
+    normalize: Normalize = Normalize()  # see its own keys
+    casts: Casts = Casts()  # see its own keys
+    # rows that say what differs for some kernels; they add to the extended target's
     kernels: tuple[KernelRow, ...] = ()
+    # the transforms that rewrite the float model, in order
     transforms: tuple[TransformName | PluginTransform, ...] = ()
-    fuses_attention: bool = False  # under regions and layer_map, an attention has one precision
-    refiners: tuple[RefinerName | PluginRefiner, ...] = ()
-    runner: str | type = ""  # on which the conformance kit runs its outputs; a name or a class
+    fuses_attention: bool = False  # under `regions` and `layer_map`, an attention is one layer
+    refiners: tuple[RefinerName | PluginRefiner, ...] = ()  # the refiners that apply
+    # on which `afe targets check` also runs the outputs; it is not inherited
+    runner: str | type = ""
+    # rows that say what the device leaves to the CPU, for a warning
     fallbacks: tuple[Fallback, ...] = ()
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Some compilers refuse a Reshape with `allowzero`, which PyTorch sets on nearly all of them."""
+"""Drop `allowzero` from a Reshape: PyTorch sets it, and some compilers refuse it."""
 
 from __future__ import annotations
 

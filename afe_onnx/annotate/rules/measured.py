@@ -20,7 +20,7 @@ _A_FEW = 0.1  # of the products
 
 
 def unlike_ranges(graph: Graph, target: Target) -> Iterator[Pin]:
-    """An output that joins boxes and scores has no one grid that suits both."""
+    """Raise a Concat of unlike ranges: no one grid suits both boxes and scores."""
     ranges = graph.ranges or {}
     wide = target.operators.rest or target.highest
     for concat in graph.nodes_of("Concat"):
@@ -40,18 +40,18 @@ def _is_for_products(tensor: Tensor) -> bool:
 
 @needs_typical_rows(dense_inputs)
 def long_softmax(graph: Graph, target: Target) -> Iterator[Pin]:
-    """Most probabilities of a long Softmax lie below half a step, and would become zero."""
+    """Give 16 bits to the probabilities of a long Softmax: in 8, most would become zero."""
     coarse = (node for node, _ in _coarse_inputs(graph) if _reads_probabilities(node))
     yield from pin(coarse, "8 bits would lose the probabilities of a long Softmax", Precision.W8A16)
 
 
 @needs_typical_rows(dense_inputs)
 def huge_activations(graph: Graph, target: Target) -> Iterator[Pin]:
-    """A few huge values stretch a grid until ordinary rows vanish between its steps."""
+    """Give 16 bits to the few inputs whose outliers make an int8 scale too coarse."""
     coarse = [pair for pair in _coarse_inputs(graph) if not _reads_probabilities(pair[0])]
     most = math.ceil(_A_FEW * len(own_products(graph, PRODUCTS)))
     worst = (node for node, _ in sorted(coarse, key=lambda pair: pair[1])[:most])
-    yield from pin(worst, "a few huge values leave its input no fine steps", Precision.W8A16)
+    yield from pin(worst, "outliers make its input's int8 scale too coarse", Precision.W8A16)
 
 
 def _coarse_inputs(graph: Graph) -> Iterator[tuple[Node, float]]:

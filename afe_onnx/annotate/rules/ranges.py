@@ -21,7 +21,7 @@ _RESIDUAL = MOVES | SKIP_NORMS | {"Add", "Clip", "ReduceMean", "Sub"}
 
 
 def activation_out_of_range(graph: Graph, target: Target) -> Iterator[Pin]:
-    """A product that may overflow stays in float32, with the residual stream that it feeds."""
+    """Keep float32 where a product may overflow, and in the residual stream that it feeds."""
     low = target.lowest
     if graph.ranges is not None:
         limit = target.casts.data_max

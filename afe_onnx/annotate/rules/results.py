@@ -24,14 +24,14 @@ _CURVES = SATURATING | {"Exp", "Gelu", "HardSwish", "LogSoftmax", "Mish", "Softm
 
 
 def wide_stream(graph: Graph, target: Target) -> Iterator[Pin]:
-    """A transformer's residual stream has a few huge channels, but 16 bits hold it."""
+    """Give 16 bits to a transformer's residual stream, which has outlier channels."""
     nodes = (subject for subject, _ in residual_stream(graph, target))
     yield from pin(nodes, "it carries a residual stream", Precision.INT16)
 
 
 @needs_typical_rows(dense_results)
 def coarse_results(graph: Graph, target: Target) -> Iterator[Pin]:
-    """Products whose measured results would lose too much on an 8-bit grid."""
+    """Give 16 bits to products whose results, such as logits, would lose too much in 8."""
     for product in graph.nodes_of(*PRODUCTS) if graph.ranges else ():
         result = result_of(graph, product)
         extent = graph.ranges and graph.ranges.get(result.name)
@@ -42,7 +42,7 @@ def coarse_results(graph: Graph, target: Target) -> Iterator[Pin]:
             reason = "8 bits are too coarse for its logits, scores or activation"
             yield from pin([product], reason, Precision.W8A16)
         elif 0 < extent.typical < step / math.sqrt(12) * 10 ** (LEAST_SQNR_DB / 20):
-            reason = "a few huge values leave its result no fine steps"
+            reason = "outliers make its result's int8 scale too coarse"
             yield from pin([product], reason, Precision.W8A16)
 
 

@@ -1,4 +1,7 @@
-"""Measure the channel means from which `quantize/correction.py` corrects a bias."""
+"""Bias correction: move each bias by the mean error that rounding leaves in its result.
+
+This measures the channel means, from which `quantize/correction.py` computes it for each plan.
+"""
 
 from __future__ import annotations
 
