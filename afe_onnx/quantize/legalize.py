@@ -117,11 +117,14 @@ def _integer_lstms(plan: Plan, target: Target) -> Iterator[Node]:
 
 
 def _ahead_of_clips(plan: Plan) -> Iterator[Tensor]:
-    """onnxruntime makes no MatMulNBits of a product that only a Relu or a Clip reads."""
+    """onnxruntime has no kernel with a float result for a product that only a Clip reads."""
     for node in plan.graph.nodes_of(*DENSE_PRODUCTS):
         is_packed = (node, 1) in plan.grids and (node, 0) not in plan.operands
-        if is_packed and [r.op for r in node.output.readers] in (["Relu"], ["Clip"]):
-            yield node.output
+        if [reader.op for reader in node.output.readers] in (["Relu"], ["Clip"]):
+            is_rounded = {node.output, node.output.readers[0].output} & plan.grids.keys()
+            is_bare = node.op in BARE_PRODUCTS and plan.runs_at(node) is Precision.INT8
+            if is_packed or (is_bare and (node, 0) in plan.operands and not is_rounded):
+                yield node.output
 
 
 def _leave_room_for_biases(plan: Plan, power_of_two: bool) -> None:

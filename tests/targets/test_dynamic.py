@@ -6,7 +6,7 @@ import pytest
 from afe_onnx import annotate_model, compare_models, search_list
 from afe_onnx.conformance.departures import departures
 from afe_onnx.targets import load_target
-from tests.helpers import ORT_VERSION, ROOT, nodes, normal, parse, run
+from tests.helpers import ORT_VERSION, ROOT, mlp, nodes, normal, parse, run
 from tests.quantize.test_any_weight import LAYERS, layer, optimized_ops, sqnr
 
 pytestmark = pytest.mark.skipif(ORT_VERSION < (1, 25), reason="it fuses fewer forms")
@@ -96,3 +96,11 @@ def test_a_file_that_extends_qdq_keeps_fixed_scales_and_integer_attention():
     assert read == ["DequantizeLinear"] * 12 and not nodes(output, "ReduceMax")
     same = annotate_model(BLOCK, load_target("qdq", without="cpu_steps"), data=SAMPLES)
     assert same.to_proto() == output
+
+
+@pytest.mark.parametrize("target", ["dynamic", "qdq"])
+def test_a_matmul_ahead_of_a_relu_is_an_integer_kernel(target):
+    model, data = mlp(128, 2), [{"x": normal(4, 128)}]
+    result = annotate_model(model, target, data=data if target == "qdq" else None)
+    found = compare_models(model, result, data, on="onnxruntime").on
+    assert found.products >= 2 and found.mismatches == []
