@@ -157,3 +157,19 @@ def test_the_planner_verifies(monkeypatch):
 def test_a_fixed_scale_where_the_kernel_computes_its_own():
     plan = annotate_model(mlp(), "qdq", data=[{"x": normal(2, 8)}]).plan
     refuses(plan, load_target("dynamic"), "with a scale that is not computed at run time")
+
+
+def test_a_symmetric_grid_whose_zero_point_is_not_zero():
+    plan, target, conv = sound("qdq")
+    grid = plan.grids[conv, 1]
+    plan.grids[conv, 1] = replace(grid, zero_point=grid.zero_point + 1)
+    refuses(plan, target, "on a grid that is not symmetric")
+
+
+def test_a_shared_scale_with_two_zero_points():
+    target = load_target("qdq", settings=["kernels=[{ops=['Add'], shares_scale=true}]"])
+    model = network("a = Conv(x, point) b = Conv(a, point) y = Add(a, b)")
+    plan = annotate_model(model, target, data=IMAGES).plan
+    grid = plan.grids[result := plan.graph.tensors["y"]]
+    plan.grids[result] = replace(grid, zero_point=grid.zero_point + 1)
+    refuses(plan, target, "do not share one scale")

@@ -1,6 +1,7 @@
 """What a target says about its kernels is what the plan holds, and what is written."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from onnx import TensorProto
 
 from afe_onnx import TargetError, annotate_model, compare_models
 from afe_onnx.conformance.departures import departures
+from afe_onnx.ir.plan import pin
 from afe_onnx.targets import Precision, load_target
 from tests.helpers import ROOT, nodes, normal, run
 from tests.networks import IMAGES, dequantized, network, sqnr
@@ -186,3 +188,25 @@ def test_a_stored_file_with_kernels_keeps_its_meaning():
     assert (wide.bias, wide.requantize, wide.float_result) == ("float", True, False)
     joined = target.kernel("Concat", Precision.INT8)
     assert (joined.shares_scale, joined.lacks, joined.per_channel) == (True, (("axis",),), False)
+
+
+def test_an_input_takes_the_width_of_its_widest_reader():
+    model = network("a = Conv(x, point) b = Conv(x, point) y = Add(a, b)")
+    assert annotate_model(model, "qnn", ["b int16"], IMAGES).plan.precision("x") == "int16"
+
+
+def test_a_result_rises_only_if_the_list_raises_all_of_its_readers():
+    model = network("a = Conv(x, point) s = Sigmoid(a) b = Conv(a, point) y = Mul(s, b)")
+    plan = annotate_model(model, "qdq", ["b int16"], IMAGES).plan
+    assert plan.tensors[plan.graph.tensors["a"]].precision == "int8"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_rules_the_higher_precision_wins(order):
+    def asking(precision):
+        return lambda graph, target: pin(graph.nodes_of("Conv"), "it is fragile", precision)
+
+    rules = (asking(Precision.INT16), asking(Precision.FLOAT32))[::order]
+    target = replace(load_target("qdq"), rules=rules)
+    plan = annotate_model(network("y = Conv(x, point)"), target, data=IMAGES).plan
+    assert plan.precision("y") == "float32"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.conformance.departures import departures
 from afe_onnx.targets import load_target
-from tests.helpers import marks, nodes, weights
+from tests.helpers import marks, nodes, parse, weights
 from tests.networks import IMAGES, dequantized, network, networks
 
 CHAIN = "a = Conv(x, point) r = Relu(a) b = Conv(r, kernel2, bias) s = Relu(b) y = Conv(s, point)"
@@ -73,3 +73,12 @@ def test_a_model_that_has_marks_takes_samples_too(target):
     is_kept = target == "modalix"
     assert result.plan.precision("b") == ("bfloat16" if is_kept else "int8")
     assert is_kept or "own marks are dropped" in result.warnings[0]
+
+
+def test_a_reshape_to_a_true_zero_keeps_its_attribute():
+    text = "g (float[2,0] x) => (float[0,3] y) { y = Reshape<allowzero = 1>(x, shape) }"
+    output = annotate_model(
+        parse(text, 17, shape=np.int64([0, 3])),
+        load_target("sima", settings=["transforms=[plain_reshapes]"]),
+    ).to_proto()
+    assert [attribute.i for attribute in nodes(output, "Reshape")[0].attribute] == [1]

@@ -165,3 +165,15 @@ def test_a_name_in_a_list_survives():
     model, samples = rows("affine")
     plan = annotate_model(model, "qdq", ["w int16"], samples).plan
     assert plan.precision("p") == "int16"
+
+
+def test_a_target_may_forbid_added_nodes():
+    model, samples = convs("hard_swish")
+
+    def added(*settings):
+        target = load_target("qdq", settings=["transforms=[equalize]", *settings])
+        return len(annotate_model(model, target, data=samples[:16]).plan.graph.nodes) - len(
+            nodes(model)
+        )
+
+    assert added() > 0 == added("quantization.added_nodes=false")

@@ -5,7 +5,7 @@ from afe_onnx import annotate_model, compare_models
 from tests.helpers import normal, parse
 
 BODY = """g (float[8,64] x) => (float[8,8] y, float[8,32] spectrum) {
-    spectrum = MatMul(x, basis) re, im = Split<axis = 1, num_outputs = 2>(spectrum)
+    spectrum = Gemm(x, basis, offset) re, im = Split<axis = 1, num_outputs = 2>(spectrum)
     a = Mul(re, re) b = Pow(im, two) power = Add(a, b) mel = MatMul(power, bank)
     safe = %s y = Log(safe) }"""
 
@@ -14,6 +14,7 @@ BODY = """g (float[8,64] x) => (float[8,8] y, float[8,32] spectrum) {
 @pytest.mark.parametrize("floor", ["Add(mel, least)", "Max(mel, least)", "Clip(mel, least)"])
 def test_the_spectrum_of_loud_audio_fits_fp16(target, floor):
     constants = {"basis": normal(64, 32), "bank": abs(normal(16, 8)), "two": 2, "least": 5e7}
+    constants["offset"] = normal(32, scale=1000)
     model, data = parse(BODY % floor, **constants), {"x": normal(8, 64, scale=1000)}
     result = annotate_model(model, target, data=data)
     assert compare_models(model, result, data).sqnr_db > 50
