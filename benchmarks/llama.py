@@ -120,7 +120,8 @@ def windows(text: Path, is_unseen: bool) -> np.ndarray:
 
     words = " ".join(topics[key][:1000] for key in sorted(topics)[is_unseen::2]).split()
     text.write_text(" ".join(words), "utf-8")
-    ids = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).encode(" ".join(words)).ids
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile()
+    ids = tokenizer.encode(" ".join(words)).ids
     return np.int64(ids[: WINDOWS * TOKENS]).reshape(WINDOWS, TOKENS)
 
 

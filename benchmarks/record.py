@@ -16,14 +16,16 @@ def transcribe(encoder_file: Path) -> None:
     from onnxruntime import InferenceSession
 
     encoder, decoder = map(InferenceSession, (encoder_file, encoder_file.with_name("decoder.onnx")))
-    names = [output.name.replace("present", "past_key_values") for output in decoder.get_outputs()]
+    cache = [output.name for output in decoder.get_outputs() if output.name.startswith("present")]
+    names = [name.replace("present", "past_key_values") for name in cache]
     for clip in np.random.default_rng(0).random((CLIPS, 1, 80, 3000), np.float32):
-        feeds = dict.fromkeys(names[1:], np.zeros((1, 6, 0, 64), np.float32))
+        feeds = dict.fromkeys(names, np.zeros((1, 6, 0, 64), np.float32))
         feeds["encoder_hidden_states"] = encoder.run(None, {"input_features": clip})[0]
         feeds["input_ids"] = np.array([[50258, 50259, 50359, 50363]])
         for step in range(TOKENS):
-            logits, *past = decoder.run(None, feeds | {"use_cache_branch": np.array([step > 0])})
-            pairs = zip(names[1:], past, strict=True)
+            feeds["use_cache_branch"] = np.array([step > 0])
+            logits, *past = decoder.run(["logits", *cache], feeds)
+            pairs = zip(names, past, strict=True)
             feeds |= {name: value for name, value in pairs if not step or ".decoder." in name}
             feeds["input_ids"] = logits[:, -1:].argmax(-1)
 
