@@ -6,17 +6,15 @@ is executed. A block whose first line is `# NAME.EXT` is saved under that name. 
 """
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 from typing import get_args
 
-import click
 import pytest
 
-from afe_onnx.annotate.rules import RULES
 from afe_onnx.cli import afe as group
-from afe_onnx.targets import load_target
 from afe_onnx.targets.registry import built_in
 from afe_onnx.targets.target import RefinerName, RuleName, TransformName
 from tests.helpers import ROOT
@@ -84,31 +82,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w ]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_every_rule_has_its_row_which_names_its_targets():
-    rows = re.findall(r"^\| `(\w+)` \|.*\|.*\| (.+) \|$", text_of("docs/rules.md"), re.MULTILINE)
-    assert [name for name, _ in rows] == list(RULES) == list(get_args(RuleName))
-    for rule, cell in rows:
-        named = set(re.findall("`(.+?)`", cell))
-        if cell.startswith("all"):
-            named ^= set(built_in()) - {"sima", "weights", "dynamic"}
-        elif "qdq" in named and not cell.startswith("only"):
-            named |= {"encodings", "tensorrt"}
-        assert named == {name for name in built_in() if rule in load_target(name).rules}, rule
-
-
 def test_every_page_is_linked_from_the_readme():
     linked = set(re.findall(r"\]\(docs/(.+?\.md)", text_of("README.md")))
     assert linked == {page.name for page in PAGES[1:]}
 
 
-def test_every_step_of_a_target_is_in_the_manual():
-    manual = "".join(map(text_of, PAGES))
-    steps = [*get_args(TransformName), *get_args(RefinerName)]
-    assert [step for step in steps if f"`{step}`" not in manual] == []
+def test_the_reference_is_what_the_code_gives():
+    reference = text_of("docs/reference.md")
+    assert reference == runpy.run_path(ROOT / "docs/generate.py")["page"]()
+    steps = [*get_args(RuleName), *get_args(TransformName), *get_args(RefinerName)]
+    assert [step for step in steps if f"- `{step}`: " not in reference] == []
+    assert not re.search(r": *$", reference, re.MULTILINE), "something lacks its comment or help"
 
 
-def test_every_option_is_in_the_manual():
-    manual = "".join(map(text_of, PAGES))
-    options = [p for c in group.commands.values() for p in c.params if isinstance(p, click.Option)]
-    spellings = [[*option.opts, *option.secondary_opts] for option in options]
-    assert [flags for flags in spellings if not any(flag in manual for flag in flags)] == []
+def test_the_readme_names_every_target():
+    assert [name for name in built_in() if f"`{name}`" not in text_of("README.md")] == []
