@@ -41,7 +41,8 @@ class OnnxRuntimeRunner(Runner):
     def compile(self) -> None:
         """Open the session."""
         options = quiet_options()
-        if any(self.graph.nodes_of("QuantizeLinear")) and saturates():
+        rounding = self.graph.nodes_of("QuantizeLinear", "DynamicQuantizeLinear", *INTEGER_PRODUCTS)
+        if any(rounding) and saturates():
             options.add_session_config_entry("session.x64quantprecision", "1")
             self.notes.append(SATURATION)
         with scratch_folder() as folder:
