@@ -198,3 +198,17 @@ def test_a_search_operator_finds_its_decoders_names(target):
     output = annotate_model(model, target, data=[feeds]).to_proto()
     assert run(output, feeds)[0].tolist() == run(model, feeds)[0].tolist()
     assert output.ByteSize() < (0.55 if target == "fp16" else 0.35) * model.ByteSize()
+
+
+@pytest.mark.parametrize("target", ["qdq", "weights", "dynamic"])
+def test_a_table_of_positions_is_stored_small(target):
+    model = parse(
+        """g (float[T,64] x) => (float[T,64] y) <int64 zero = {0}, int64 one = {1}> {
+        shape = Shape(x) length = Gather(shape, zero) places = Range(zero, length, one)
+        rows = Gather(table, places) h = Add(x, rows) y = Tanh(h) }""",
+        table=normal(256, 64),
+    )
+    result = annotate_model(model, target, data=[{"x": normal(5, 64)}])
+    assert result.plan.precision("rows") == "int8"
+    assert result.to_proto().ByteSize() < 0.33 * model.ByteSize()
+    assert sqnr(model, result.to_proto(), {"x": normal(200, 64, seed=1)}) > 40

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.linear import LARGE_SIZE
 from afe_onnx.analysis.ops import RECTIFIERS, SATURATING
 from afe_onnx.analysis.roles.unrounded import unrounded
 from afe_onnx.analysis.walks import constant_readers
@@ -128,6 +129,8 @@ def fused_groups(
             computing.append(node)
             successors[node] = members[node].last
             continue
+        if _reads_positions(node, target):
+            groups.sites[node] = [node.output]
         if groups.passes(node) or node.bodies or not any(t.is_activation for t in node.outputs):
             continue
         computing.append(node)
@@ -151,6 +154,13 @@ def fused_groups(
         ]
         groups.sites[node] = groups.sites.get(successors.get(node, node), outputs)
     return groups
+
+
+def _reads_positions(node: Node, target: Target) -> bool:
+    """A lookup by position depends on shapes alone, but its table is worth storing small."""
+    table = node.inputs[0].weight if node.op == "Gather" and node.output.is_static else None
+    is_large = table is not None and len(table.shape) == 2 and table.size > LARGE_SIZE
+    return is_large and target.quantization.all_weights and not node.inputs[1].weight
 
 
 def kernel_groups(graph: Graph, target: Target, holders: Container[Node]) -> Groups:
