@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from afe_onnx.analysis.live_ranges import with_live_ranges
 from afe_onnx.annotate.budget import budget_pins
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.annotate.rules import typical_rows_wanted
@@ -19,6 +20,7 @@ from afe_onnx.pipeline.job import Job
 from afe_onnx.quantize.refinements import Record
 from afe_onnx.quantize.refiners import ask_refiners
 from afe_onnx.quantize.refiners.study import Study
+from afe_onnx.runtime.accuracy import KL
 from afe_onnx.runtime.calibrate import Progress, measure
 from afe_onnx.runtime.probes import Range, RowSizes, observe
 from afe_onnx.runtime.ranges import measure_beside, range_origin
@@ -31,6 +33,8 @@ from afe_onnx.transforms.balance import Balance
 from afe_onnx.transforms.rotate import ROTATION_OPSET
 from afe_onnx.transforms.shaping import Shaping
 from afe_onnx.transforms.smooth import smooth
+
+_ROUGH_KL = 1.5  # a few samples can be off by so much, which is no evidence against clipping
 
 
 def calibrate(
@@ -126,6 +130,8 @@ def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
     if changed and (change := holdout.change_in(graph)):
         plain = _undone(plain, " and ".join(changed), change)
         graph, changed, estimated = plain.graph, Counter(), []
+    if job.target.quantization.percentile is None:  # which is the user's word on ranges
+        plain, graph = plain.on(with_live_ranges(plain.graph)), with_live_ranges(graph)
     full = _refined(plain.on(graph), runs, estimated)
     steps = dict(changed) | _refiner_counts(full)
     # Each offer is a job, and the steps that it keeps.
@@ -138,8 +144,9 @@ def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
     best, kept = offers[0]
     for offer, own in offers if is_checked else ():
         accuracy, rival = holdout.score(_unlisted_plan(offer), offer.target), best.unlisted_accuracy
+        doubt = _ROUGH_KL if own and accuracy.metric is KL else 1
         # Samples without a result cannot speak for any step.
-        if rival is None or accuracy.error < rival.error or not accuracy.count:
+        if rival is None or accuracy.error * doubt < rival.error or not accuracy.count:
             best, kept = replace(offer, unlisted_accuracy=accuracy), own
     dropped = tuple(step for step in steps if step not in kept)
     return replace(best, record=Record((*kept.items(),), dropped))

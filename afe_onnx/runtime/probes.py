@@ -107,11 +107,11 @@ def _through(session: Session, piece: Piece, states: Iterable[Feeds], room: int)
 
 
 class Channels(Probe):
-    """The extent of each channel, and on request its mean and its mean square."""
+    """The extent of each channel within `live`, and on request its mean and its mean square."""
 
-    def __init__(self, tensor: Tensor, axis: int, size: int, has_means: bool) -> None:
+    def __init__(self, tensor: Tensor, axis: int, size: int, has_means: bool, live: Extent) -> None:
         super().__init__(tensor)
-        self._has_means = has_means
+        self._has_means, self._live = has_means, live[:2]
         self.axis, self.count, self.fits = axis, 0, True
         # Of the samples to fit to, and of all.
         self.low, self.high = np.full((2, size), np.inf), np.full((2, size), -np.inf)
@@ -125,8 +125,8 @@ class Channels(Probe):
         # As [outer, channel, inner], which needs no copy.
         values = values.reshape(int(np.prod(values.shape[: self.axis])), size, -1)
         parts = slice(is_held_back, 2)
-        self.low[parts] = np.minimum(self.low[parts], values.min((0, 2)))
-        self.high[parts] = np.maximum(self.high[parts], values.max((0, 2)))
+        self.low[parts] = np.minimum(self.low[parts], values.min((0, 2)).clip(*self._live))
+        self.high[parts] = np.maximum(self.high[parts], values.max((0, 2)).clip(*self._live))
         if not is_held_back:
             self.count += values.size // size
         if self._has_means and not is_held_back:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.live_ranges import live_range
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.weight import Extent, Ranges
 from afe_onnx.runtime.probes import Channels, Extremes, Probe
@@ -56,11 +57,11 @@ class Balance:
         self.probes = list(self._waiting)
 
     def _probes_of(self, region: Region, runs: Runs) -> Iterator[Probe]:
-        self._channels[region] = {
-            tensor: Channels(tensor, region.axis, region.size, tensor in region.rounded)
-            for tensor in [*region.rounded, *region.tensors, *region.copies]
-        }
-        yield from self._channels[region].values()
+        channels = self._channels[region] = {}
+        for tensor in [*region.rounded, *region.tensors, *region.copies]:
+            live, is_rounded = live_range(self.graph, tensor), tensor in region.rounded
+            channels[tensor] = Channels(tensor, region.axis, region.size, is_rounded, live)
+        yield from channels.values()
         layers = (Linear.of(self.graph, node) for node in chain(*region.rounded.values()))
         if self._shaping and any(layer and layer.is_matrix and layer.is_large for layer in layers):
             self._rows[region] = Extremes(next(iter(region.rounded)), region.size, runs)

@@ -33,7 +33,7 @@ _WIDEST = 1e3  # ratio of two factors
 # By how much the error must fall: always, and with no samples held back.
 _GAIN, _GAIN_UNCHECKED = 1.1, 4
 # The error reduction that an added node must bring. Between Convs, one is slow.
-_GAIN_FOR_A_NODE, _GAIN_BETWEEN_CONVS = 1.25, 1.6
+_GAIN_FOR_A_NODE, _GAIN_BETWEEN_CONVS = 1.25, 2
 _LEAST_OFFSET = 0.5  # the share of an input's energy that its means must hold
 # Fewer rows say nothing of a channel's range, and a few held-back ones cannot show that.
 _ROWS_CHECKED, _ROWS_UNCHECKED = 32, 64

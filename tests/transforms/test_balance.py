@@ -11,6 +11,7 @@ from afe_onnx.frontend import load_graph
 from afe_onnx.frontend.fold import folded
 from afe_onnx.ir.rescaled import Rescaled, rescaled_tensors, short
 from afe_onnx.ir.rewrite import Rewrite
+from afe_onnx.ir.weight import Extent
 from afe_onnx.runtime.calibrate import measure
 from afe_onnx.runtime.ranges import measure_beside
 from afe_onnx.runtime.split import Runs, Split
@@ -85,9 +86,10 @@ def rescale_everything(model, samples):
 
     graph = folded(load_graph(model))
     runs = Runs(samples, Split.of(len(samples)))
-    step = balance.Balance(graph, [*equalize(graph), *smooth(graph)], runs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balance, "choose", arbitrary)
+        patch.setattr(balance, "live_range", lambda *_: Extent(-np.inf, np.inf))  # whole ranges
+        step = balance.Balance(graph, [*equalize(graph), *smooth(graph)], runs)
         ranges = measure_beside(graph, step.probes, runs, step.take)
     return step.finish(ranges)[:2]
 

@@ -68,7 +68,7 @@ class Histogram(Probe):
 
     def _count(self, values: Array) -> Array:
         bins = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
-        return np.bincount(np.minimum(np.abs(bins).astype(np.intp), _BINS - 1), minlength=_BINS)
+        return np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 
 
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
