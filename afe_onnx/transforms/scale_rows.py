@@ -12,10 +12,13 @@ from functools import partial
 
 import numpy as np
 
-from afe_onnx.analysis.ops import ATTENTIONS, BARE_PRODUCTS
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import ATTENTIONS, BARE_PRODUCTS, MOVES
+from afe_onnx.analysis.rotations import rotations
+from afe_onnx.analysis.walks import origin
 from afe_onnx.frontend.gemms import with_gemms_split
 from afe_onnx.frontend.rebuild import rebuilt
-from afe_onnx.ir.graph import Graph, Tensor
+from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.transforms.rotate import matrix_layers
 
@@ -24,16 +27,27 @@ _OPSET, _AXES_AS_INPUT = 12, 18
 
 
 def scale_rows(graph: Graph) -> Graph:
-    """Without samples, scale the rows ahead of a transformer's narrowing products.
+    """Without samples, scale the rows ahead of the last product of a transformer's blocks.
 
-    Those end its feed-forward blocks, where a few tokens are often a thousand times the others.
+    There, behind an attention or an activation, a few tokens are often a thousand times the others.
     """
     layers = matrix_layers(graph) if any(graph.nodes_of("Softmax", *ATTENTIONS)) else []
-    narrowing = (
-        x for x in layers if x.is_large and x.channels("inputs") >= 2 * x.channels("outputs")
-    )
     widest = max((layer.channels("inputs") for layer in layers), default=0)
-    return rows_scaled(graph, {x.node.name for x in narrowing if 2 * x.channels("inputs") > widest})
+
+    def narrows(layer: Linear) -> bool:
+        inputs = layer.channels("inputs")
+        return inputs >= 2 * layer.channels("outputs") and 2 * inputs > widest
+
+    last = (x for x in layers if x.is_large and (narrows(x) or reads_attention(graph, x.node)))
+    return rows_scaled(graph, {layer.node.name for layer in last})
+
+
+def reads_attention(graph: Graph, product: Node) -> bool:
+    """Whether a product reads the result of an attention."""
+    added = graph.fact(rotations)
+    node = origin(product.inputs[0], lambda node: node.op in MOVES or node in added).producer
+    is_own = node and node.op in BARE_PRODUCTS and all(t.is_activation for t in node.inputs)
+    return bool(is_own or (node and node.op in ATTENTIONS))
 
 
 def rows_scaled(graph: Graph, products: Collection[str]) -> Graph:
