@@ -12,6 +12,7 @@ import click
 from afe_onnx.annotate.rules import RULES
 from afe_onnx.cli import afe
 from afe_onnx.quantize.refiners import REFINERS
+from afe_onnx.quantize.zero_sum import ZeroSumKernels
 from afe_onnx.search import mending
 from afe_onnx.targets.kernels import KernelRow, Quantization
 from afe_onnx.targets.registry import built_in, load_target
@@ -93,7 +94,7 @@ def page() -> str:
         "Keys of a target": keys(),
         "Rules": rules(),
         "Transforms": steps(transforms),
-        "Refiners": steps(REFINERS | {mending.STEP: mending.mended}),
+        "Refiners": steps(REFINERS | {"zero_sum": ZeroSumKernels, mending.STEP: mending.mended}),
     }
     return HEAD + "".join(section(title, lines) for title, lines in sections.items())
 

@@ -61,8 +61,9 @@ def check_promises(model, target, lines, samples):
     again = annotate_model(output, target, None, data).to_proto()
     changed = annotate_model(model, target, None, data).to_proto() != output
     has_halves = data and any(choice.precision.is_half for choice in result.plan.nodes.values())
+    is_refined = target.lowering == "encodings" and result.plan.weights
     # Where nothing was left low, the output is a float model like any other.
-    is_plain = (changed or has_halves) and not any(
+    is_plain = (changed or has_halves or is_refined) and not any(
         "afe_cast" in n.name or n.op_type == "DequantizeLinear" for n in nodes(output)
     )
     assert again == output or (is_plain and target.name != "sima")

@@ -49,7 +49,9 @@ RuleName = Literal[
     "coarse_results",
     "float_attention",
 ]
-RefinerName = Literal["mse_ranges", "gptq", "bias_correction", "size_budget", "raise_worst"]
+RefinerName = Literal[
+    "mse_ranges", "gptq", "zero_sum", "bias_correction", "size_budget", "raise_worst"
+]
 TransformName = Literal[
     "estimate_ranges",
     "expand_tables",

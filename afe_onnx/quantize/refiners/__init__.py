@@ -15,6 +15,7 @@ from afe_onnx.targets.target import RefinerName, step_name
 REFINERS: dict[RefinerName, Callable[[Study], object]] = {
     "mse_ranges": mse_ranges,
     "gptq": gptq_rounding,
+    "zero_sum": lambda study: None,  # it needs no samples, so `Grids` applies it
     "bias_correction": bias_correction,
     "size_budget": size_budget,
     "raise_worst": lambda study: None,  # it depends on the list, and so comes later
