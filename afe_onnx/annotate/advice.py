@@ -33,7 +33,7 @@ def advice(plan: Plan, target: Target) -> list[str]:
         for node, choice in chosen.items()
         # A tied weight costs no bytes, so lowering it could only add some.
         if choice.precision is not target.lowest
-        and choice.origin not in ("tied_table", "float_attention")
+        and choice.origin not in ("tied_table", "float_attention", "float_stem")
     }
     found = _mostly_high(plan, target, high) if high else []
     found += (

@@ -48,6 +48,7 @@ RuleName = Literal[
     "wide_stream",
     "coarse_results",
     "float_attention",
+    "float_stem",
 ]
 RefinerName = Literal[
     "mse_ranges", "gptq", "zero_sum", "bias_correction", "size_budget", "raise_worst"
@@ -88,7 +89,7 @@ _LEARNING_STEPS: tuple[str, ...] = (
     "huge_activations",
 )
 # They trade float arithmetic for accuracy, which pays on a CPU. See `targets/registry.py`.
-CPU_STEPS = ("float_attention", "tie_weights", "rotate", "scale_rows")
+CPU_STEPS = ("float_attention", "float_stem", "tie_weights", "rotate", "scale_rows")
 _ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "HardSwish", "Gelu")
 _AFTER_PRODUCT = ("Add", "BatchNormalization", *_ACTIVATIONS)
 

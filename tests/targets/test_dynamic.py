@@ -7,7 +7,7 @@ from afe_onnx import annotate_model, compare_models, search_list
 from afe_onnx.conformance.departures import departures
 from afe_onnx.targets import load_target
 from tests.helpers import ORT_VERSION, ROOT, mlp, nodes, normal, parse, run
-from tests.quantize.test_any_weight import LAYERS, layer, optimized_ops, sqnr
+from tests.quantize.test_any_weight import LAYERS, layer, optimized_ops
 
 pytestmark = pytest.mark.skipif(ORT_VERSION < (1, 25), reason="it fuses fewer forms")
 BLOCK = parse(
@@ -68,7 +68,9 @@ def test_each_layer_gets_its_fastest_kernel(name, kernel, tmp_path):
     output = annotate_model(model, "dynamic").to_proto()
     ops = optimized_ops(output, tmp_path)
     assert kernel in ops and "DequantizeLinear" not in ops
-    assert sqnr(model, output, {"x": normal(8, 96, scale=1)}) > 30
+    # The runner knows the setting that a processor without VNNI needs.
+    data = [{"x": normal(8, 96, scale=1)}]
+    assert compare_models(model, output, data, on="onnxruntime").on.sqnr_db > 30
 
 
 def test_lists_and_the_search_work():
@@ -104,3 +106,48 @@ def test_a_matmul_ahead_of_a_relu_is_an_integer_kernel(target):
     result = annotate_model(model, target, data=data if target == "qdq" else None)
     found = compare_models(model, result, data, on="onnxruntime").on
     assert found.products >= 2 and found.mismatches == []
+
+
+@pytest.mark.parametrize("target", ["dynamic", "qdq"])
+def test_the_rows_behind_an_attention_are_scaled(target):
+    model = parse(
+        """g (float[B,T,128] x) => (float[B,T,128] y) {
+        q = MatMul(x, wq) t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, t) p = Softmax(s)
+        a = MatMul(p, x) y = MatMul(a, wo) }""",
+        wq=normal(128, 128),
+        wo=normal(128, 128, seed=1),
+    )
+    data = [{"x": normal(2, 24, 128, scale=0.1, seed=seed)} for seed in range(8)]
+    result = annotate_model(model, target, data=data if target == "qdq" else None)
+    assert [node.input[0][:1] for node in nodes(result.to_proto(), "Abs")] == ["a"]
+
+
+def residual_network(channels=3, blocks=6):
+    chain = " ".join(f"r{i + 1} = Conv<pads = [1, 1, 1, 1]>(r{i}, deep)" for i in range(blocks))
+    return parse(
+        f"""g (float[1,{channels},8,8] x) => (float[1,16,8,8] y) {{
+        stem = Conv(x, first) f = Relu(stem) main = Conv(f, w) g = Relu(main) last = Conv(g, w)
+        shortcut = Conv(f, w) sum = Add(last, shortcut) r0 = Relu(sum)
+        {chain} y = Relu(r{blocks}) }}""",
+        first=normal(16, channels, 1, 1),
+        w=normal(16, 16, 1, 1, scale=0.25),
+        deep=normal(16, 16, 3, 3, scale=0.08),
+    )
+
+
+@pytest.mark.parametrize(
+    ("channels", "blocks", "without", "raised"),
+    [
+        (3, 6, [], ["stem", "main", "shortcut"]),
+        (3, 2, [], []),
+        (8, 6, [], []),
+        (3, 6, ["cpu_steps"], []),
+    ],
+    ids=["an image", "too dear", "no image", "no CPU"],
+)
+def test_qdq_keeps_the_first_features_of_an_image_in_float(channels, blocks, without, raised):
+    model, data = residual_network(channels, blocks), [{"x": normal(1, channels, 8, 8)}]
+    result = annotate_model(model, load_target("qdq", without=without), data=data)
+    names = ["stem", "main", "last", "shortcut", "sum", "r1"]
+    assert [name for name in names if result.plan.precision(name) != "int8"] == raised
+    assert compare_models(model, result, data, on="onnxruntime").on.mismatches == []

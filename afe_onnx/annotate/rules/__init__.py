@@ -8,6 +8,7 @@ from operator import itemgetter
 
 from afe_onnx.annotate.rules import (
     constants,
+    images,
     measured,
     ranges,
     results,
@@ -47,6 +48,7 @@ RULES: dict[RuleName, Rule] = {
     "wide_stream": results.wide_stream,
     "coarse_results": results.coarse_results,
     "float_attention": transformers.float_attention,
+    "float_stem": images.float_stem,
 }
 
 

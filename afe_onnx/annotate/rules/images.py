@@ -1,0 +1,55 @@
+"""Rules for models that read images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from afe_onnx.analysis.linear import Linear
+from afe_onnx.analysis.ops import CONV_PRODUCTS, PRODUCTS
+from afe_onnx.analysis.roles import Role, nodes_by_role
+from afe_onnx.analysis.walks import reach
+from afe_onnx.analysis.work import relative_macs
+from afe_onnx.ir.graph import Graph, Node
+from afe_onnx.ir.plan import Pin, pin
+from afe_onnx.targets.target import Target
+
+_COLOURS = 4
+_MOST_MACS, _MOST_VALUES = 0.05, 1 << 16  # of the model's; of the weights that stay float
+
+
+def float_stem(graph: Graph, target: Target) -> Iterator[Pin]:
+    """Keep an image's first features off integers, where that costs under 5% of the MACs.
+
+    In a flat part of an image all pixels round alike, and the steps between them look like edges.
+    """
+    has_convs = not graph.holders and any(graph.nodes_of("Conv"))
+    firsts = graph.fact(nodes_by_role).get(Role.STEM, ()) if has_convs else ()
+    stem = [node for node in firsts if _reads_pixels(graph, node)]
+
+    def onward(node: Node) -> list[Node]:
+        goes_on = node in stem or node.op not in PRODUCTS
+        return node.output.readers if goes_on and node.output.is_activation else []
+
+    products = [node for node in reach(stem, onward) if node.op in PRODUCTS]
+    if not products or not _are_cheap(graph, products):
+        return
+    yield from pin(products, "8 bits would lose the faint edges in an image's first features")
+    # Or a shortcut would take the whole residual stream off integers.
+    sums = (reader for node in products for reader in node.output.readers if _adds_convs(reader))
+    yield from pin(sums, "it returns to integers after the stem", target.lowest)
+
+
+def _reads_pixels(graph: Graph, node: Node) -> bool:
+    layer = Linear.of(graph, node) if node.op == "Conv" else None
+    return layer is not None and layer.view.rank == 4 and layer.channels("inputs") <= _COLOURS
+
+
+def _are_cheap(graph: Graph, products: list[Node]) -> bool:
+    macs, layers = graph.fact(relative_macs), [Linear.of(graph, node) for node in products]
+    is_small = all(layers) and sum(x.view.weight.size for x in layers if x) <= _MOST_VALUES
+    return is_small and sum(macs[node] for node in products) <= _MOST_MACS * sum(macs.values())
+
+
+def _adds_convs(node: Node) -> bool:
+    makers = (tensor.producer for tensor in node.inputs)
+    return node.op == "Add" and all(maker and maker.op in CONV_PRODUCTS for maker in makers)
