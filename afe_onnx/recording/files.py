@@ -9,13 +9,15 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from afe_onnx.errors import DataError, OutputError, first_line
-from afe_onnx.ir.weight import Array
 from afe_onnx.recording.hook.recorder import MODEL_FILE, SUFFIX
+
+if TYPE_CHECKING:  # it imports onnx, which the recorded program would wait for
+    from afe_onnx.ir.weight import Array
 
 RECORDING_FORMAT = 1
 MARK = "afe-recording.json"

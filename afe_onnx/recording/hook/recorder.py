@@ -51,7 +51,7 @@ def _fingerprint(array: Any) -> object:
     if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or not array.size:
         return None
     some = array.flat[:: array.size // 61 | 1]
-    return (array.shape, some.tobytes()) if some.any() else None
+    return (array.shape, some.tobytes()) if np.count_nonzero(some) else None
 
 
 class _Sequence:
