@@ -20,7 +20,7 @@ from afe_onnx.pipeline.job import Job
 from afe_onnx.quantize.refinements import Record
 from afe_onnx.quantize.refiners import ask_refiners
 from afe_onnx.quantize.refiners.study import Study
-from afe_onnx.runtime.accuracy import KL
+from afe_onnx.runtime.accuracy import KL, Accuracy
 from afe_onnx.runtime.calibrate import Progress, measure
 from afe_onnx.runtime.probes import Range, RowSizes, observe
 from afe_onnx.runtime.ranges import measure_beside, range_origin
@@ -34,6 +34,7 @@ from afe_onnx.transforms.rotate import ROTATION_OPSET
 from afe_onnx.transforms.shaping import Shaping
 from afe_onnx.transforms.smooth import smooth
 
+_ENOUGH_TO_CHECK = 8  # held-back samples
 _ROUGH_KL = 1.5  # a few samples can be off by so much, which is no evidence against clipping
 
 
@@ -143,6 +144,8 @@ def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
         offers.append((plain, {}))
     best, kept = offers[0]
     for offer, own in offers if is_checked else ():
+        if offer is plain and _is_proven(best.unlisted_accuracy):
+            break
         accuracy, rival = holdout.score(_unlisted_plan(offer), offer.target), best.unlisted_accuracy
         doubt = _ROUGH_KL if own and accuracy.metric is KL else 1
         # Samples without a result cannot speak for any step.
@@ -150,6 +153,13 @@ def _improved(job: Job, runs: Runs, holdout: Holdout) -> Job:
             best, kept = replace(offer, unlisted_accuracy=accuracy), own
     dropped = tuple(step for step in steps if step not in kept)
     return replace(best, record=Record((*kept.items(),), dropped))
+
+
+def _is_proven(accuracy: Accuracy | None) -> bool:
+    """Where steps were each checked on so many samples and do well, plain rounding is no rival."""
+    if accuracy is None or accuracy.count < _ENOUGH_TO_CHECK:
+        return False
+    return accuracy.metric.reaches(accuracy.value, accuracy.metric.good)
 
 
 def _balance(job: Job, runs: Runs) -> Balance:

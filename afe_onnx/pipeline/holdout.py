@@ -17,7 +17,6 @@ from afe_onnx.runtime.accuracy import POOLED_SQNR, Accuracy, Metric
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.probes import outputs_of
 from afe_onnx.runtime.split import Runs
-from afe_onnx.runtime.spool import Spool
 from afe_onnx.targets.format import built_in_format
 from afe_onnx.targets.target import Target
 
@@ -37,7 +36,7 @@ class Holdout:
         return self._all.only(self._all.split.held_back or self._all.split.fitted[:1])
 
     @cached_property
-    def _expected(self) -> Spool[Outputs]:
+    def _expected(self) -> Iterable[Outputs]:
         return outputs_of(self._graph, self.runs)
 
     def change_in(self, graph: Graph) -> str | None:

@@ -59,19 +59,23 @@ def _divergence(pair: Pair) -> Sums:
     total, step = 0.0, max(CHUNK // want.shape[1], 1)
     with np.errstate(invalid="ignore"):
         for start in range(0, len(want), step):
-            p, q = (_log_softmax(a[start : start + step], pair) for a in (want, got))
-            terms = np.exp(p) * (p - q)
-            total += float(terms.sum(where=np.isfinite(p)))
+            (p, odds, whole), (q, _, other) = (
+                _shifted_logits(a[start : start + step], pair) for a in (want, got)
+            )
+            p -= q
+            means = np.einsum("rc,rc->r", odds, np.where(odds == 0, 0, p)) / whole
+            total += float((means + np.log(other / whole)).sum(where=~np.isnan(whole)))
     return math.inf if math.isnan(total) else max(total, 0.0), len(want)
 
 
-def _log_softmax(rows: Array, pair: Pair) -> Array:
+def _shifted_logits(rows: Array, pair: Pair) -> tuple[Array, Array, Array]:
+    """Each row less its maximum, the exponentials of that, and their sum."""
     rows = rows.astype(np.float64)
     if pair.are_probabilities:
         rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
     rows -= rows.max(-1, keepdims=True)
-    rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
-    return rows
+    odds = np.exp(rows)
+    return rows, odds, odds.sum(-1)
 
 
 def _disagreement(pair: Pair) -> Sums:
@@ -305,7 +309,7 @@ def _picks_a_class(pair: Pair) -> bool:
     """A last product may give features too. KL is blind to errors in rows that are nearly flat."""
     rows = pair.expected.reshape(-1, pair.expected.shape[-1])[:64]
     with np.errstate(all="ignore"):
-        best = np.exp(_log_softmax(rows, pair)).max(-1).mean()
+        best = (1 / _shifted_logits(rows, pair)[2]).mean()
     return pair.are_probabilities or bool(best > max(_SURE_CLASS, 1.3 / rows.shape[1]))
 
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -230,7 +231,18 @@ class _Values(Probe):
         self.values.append(values)
 
 
-def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Spool[Outputs]:
+@dataclass(frozen=True)
+class _Joined:
+    """Each output's values for all samples, read as each sample's outputs."""
+
+    columns: dict[str, Spool[Any]]
+    count: int
+
+    def __iter__(self) -> Iterator[Outputs]:
+        return ({name: each[i] for name, each in self.columns.items()} for i in range(self.count))
+
+
+def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Iterable[Outputs]:
     """A model's outputs for each sample, on disk. It runs as in a Simulation, a piece at a time.
 
     In a recorded sequence it runs whole, and reads its own earlier outputs.
@@ -249,7 +261,7 @@ def outputs_of(graph: Graph, runs: Runs, optimizes: bool = False) -> Spool[Outpu
     probes = [_Values(tensor) for tensor in dict.fromkeys(graph.main.outputs)]
     deque(observe(graph, probes, runs, "checking", optimizes), maxlen=0)
     computed = [probe for probe in probes if probe.values]  # a constant output has no error
-    return Spool({p.tensor.name: p.values[i] for p in computed} for i in range(len(runs)))
+    return _Joined({probe.tensor.name: probe.values for probe in computed}, len(runs))
 
 
 class Extremes(Rows):

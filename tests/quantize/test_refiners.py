@@ -1,6 +1,7 @@
 """Refiners, measured rules, and the check on held-back samples."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.ir.grid import Grid
+from afe_onnx.pipeline.holdout import Holdout
 from afe_onnx.quantize import refiners
 from afe_onnx.quantize.matrices import OnGrid
 from afe_onnx.quantize.refiners.gptq import Feedback
@@ -187,3 +189,11 @@ def test_eight_bits_go_where_the_output_gains_most():
     samples = [{"x": normal(64, 64, seed=seed)} for seed in range(8)]
     plan = annotate_model(parse(text, faint=0.1, **stored), target, data=samples).plan
     assert [plan.precision(name) for name in "abc"] == ["int4", "int8", "int4"]
+
+
+@pytest.mark.parametrize(("count", "scored"), [(16, 2), (32, 1)])
+def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count, scored):
+    samples = [{"x": 10 + correlated(seed)} for seed in range(count)]
+    with patch.object(Holdout, "score", autospec=True, side_effect=Holdout.score) as score:
+        annotate_model(dense(normal(32, 16)), only("bias_correction"), data=samples)
+    assert score.call_count == scored

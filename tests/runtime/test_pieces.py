@@ -24,7 +24,7 @@ def test_outputs_and_ranges_do_not_depend_on_the_cuts(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_BYTES", 0)
         ranges = measure_beside(graph, [], runs)
-        outputs = outputs_of(graph, runs)[3].values()
+        outputs = list(outputs_of(graph, runs))[3].values()
     for got, want in zip(outputs, run(in_float(model), SAMPLES[3]), strict=True):
         np.testing.assert_allclose(got, want, atol=2e-3)
     whole = measure(graph, SAMPLES)

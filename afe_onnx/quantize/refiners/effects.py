@@ -55,10 +55,11 @@ def _losses(study: Study) -> dict[str, float]:
         feeds | {steps: np.where(np.isin(names, g), sizes, _QUIET * sizes)} for g in [[], *groups]
     ]
     runs = replace(study.runs, samples=tests, split=Split(tuple(range(len(tests))), ()))
-    outputs, losses = outputs_of(index_model(model), runs), dict[str, float]()
-    for index, group in enumerate(groups, 1):
+    outputs, losses = iter(outputs_of(index_model(model), runs)), dict[str, float]()
+    quiet = next(outputs)
+    for group, noisy in zip(groups, outputs, strict=True):
         accuracy = Accuracy(graph.fact(output_traits))
-        accuracy.add(outputs[0], outputs[index], feeds)
+        accuracy.add(quiet, noisy, feeds)
         whole = sum(errors[name].relative for name in group) or 1
         losses |= {name: accuracy.error * errors[name].relative / whole for name in group}
     return losses
