@@ -15,8 +15,9 @@ from afe_onnx.analysis.quantized import is_quantized
 from afe_onnx.analysis.rotations import own_products
 from afe_onnx.annotate.choices import holder_choices
 from afe_onnx.annotate.solvers.groups import fused_groups, held_groups
+from afe_onnx.annotate.solvers.integers.held import HeldWidths
 from afe_onnx.annotate.solvers.integers.layers import Layer, Layers
-from afe_onnx.annotate.solvers.integers.widths import settle_widths
+from afe_onnx.annotate.solvers.integers.widths import Widths
 from afe_onnx.annotate.solvers.resolver import PinResolver
 from afe_onnx.frontend.mct import activation_holders
 from afe_onnx.ir.constants import view_of
@@ -28,7 +29,7 @@ from afe_onnx.transforms.estimate_ranges import EstimatedRanges
 
 
 class QuantizeSolver:
-    """Chooses each layer's precision, and then has `settle_widths` place the rounding.
+    """Chooses each layer's precision, and then has `Widths` place the rounding.
 
     A pin applies to a group of nodes, which is one layer, or all that lie behind one MCT holder.
     """
@@ -76,7 +77,8 @@ class QuantizeSolver:
         choices, stored = self._choose(resolver)
         named = {t: c for t, c in resolver.winners.items() if t not in self.all.by_site}
         plan.warnings = resolver.warnings()
-        settle_widths(plan, self.target, self.all, choices, named, stored)
+        widths = HeldWidths if self.graph.holders else Widths
+        widths(plan, self.target, self.all, choices, named, stored).settle()
         if is_whole:
             plan.switches = list(dict.fromkeys(self._switches(plan)))
         else:

@@ -7,17 +7,14 @@ from dataclasses import dataclass, field
 
 from afe_onnx.analysis.linear import Linear
 from afe_onnx.analysis.operands import is_weight
-from afe_onnx.analysis.ops import PRODUCTS
 from afe_onnx.annotate.choices import INHERITED
 from afe_onnx.annotate.solvers.integers.demands import Demands
 from afe_onnx.annotate.solvers.integers.halves import settle_halves
-from afe_onnx.annotate.solvers.integers.held_weights import held_weights, weight_holder
 from afe_onnx.annotate.solvers.integers.layers import Layer, Layers
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Node, Operand, Tensor
 from afe_onnx.ir.plan import Choice, Plan, Rank, tensor_at
 from afe_onnx.ir.precision import Precision
-from afe_onnx.quantize.holders import keeps_grid
 from afe_onnx.targets.kernels import Kernel
 from afe_onnx.targets.target import Target
 
@@ -25,36 +22,28 @@ FLOAT32 = Precision.FLOAT32
 _UNROUNDED = Choice(FLOAT32, "its layer returns floats")
 
 
-def settle_widths(
-    plan: Plan,
-    target: Target,
-    layers: Layers,
-    choices: dict[Layer, Choice],
-    named: dict[Tensor, Choice],
-    stored: dict[Layer, Precision],
-) -> None:
-    """Fill the plan.
-
-    `named` holds the pins on tensors that no layer makes, and `stored` the precision of the large
-    weights of layers that must compute in float.
-    """
-    _Widths(plan, target, layers, choices, named, stored).settle()
-
-
 @dataclass
-class _Widths:
+class Widths:
+    """Fills a plan."""
+
     plan: Plan
     target: Target
     layers: Layers
     choices: dict[Layer, Choice]
-    named: dict[Tensor, Choice]
-    stored: dict[Layer, Precision]
+    named: dict[Tensor, Choice]  # the pins on tensors that no layer makes
+    stored: dict[Layer, Precision]  # the large weights of layers that must compute in float
     overruled: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.demands = Demands(self.target, self.layers, self.choices)
 
     def settle(self) -> None:
+        """Settle the integers in running order, and then the 16-bit floats around them."""
+        self._settle_integers()
+        settle_halves(self.plan, self.target)
+        self.plan.warnings += (f"{text} ({n} in all)" for text, n in self.overruled.items())
+
+    def _settle_integers(self) -> None:
         plan, graph = self.plan, self.plan.graph
         for tensor in graph.tensors.values():
             if tensor.producer is None or tensor.producer.bodies:
@@ -68,13 +57,6 @@ class _Widths:
         for tensor in filter(self._is_integer_io, graph.main.outputs):
             if tensor.is_activation and tensor not in plan.held:
                 self._round(tensor, self._as_output(tensor))
-        for place, precision in held_weights(plan):
-            if isinstance(place, Tensor):
-                self._round(place, Choice(precision, "it has a holder", "holder"))
-            else:
-                self._read(place, precision)
-        settle_halves(plan, self.target)
-        plan.warnings += (f"{text} ({n} in all)" for text, n in self.overruled.items())
 
     def _as_output(self, tensor: Tensor) -> Choice:
         """An output has the width of the layer that makes it, or else the widest."""
@@ -118,57 +100,20 @@ class _Widths:
         return tensor in self.plan.tensors
 
     def _settle_layer(self, layer: Layer) -> None:
-        if self._lacks_holder(layer):
-            self._widen(layer, "no holder rounds its result")
         asked, kernel = self.choices[layer], self.demands.kernel(layer)
         if stored := self.stored.get(layer):
             for weight in Linear.all_of(self.plan.graph, layer.head):
                 self._read(weight.operand, stored if weight.is_large else FLOAT32)
-        # In an MCT export, what no holder rounds stays float, as it does in MCT.
-        is_exact = self.layers.is_held and self.plan.graph.ranges is None
-        has_inputs = not is_exact or all(map(self._is_held, layer.operands))
         for site in layer.sites:
             self._settle_result(layer, site, kernel, asked)
-        if kernel and has_inputs:
+        if kernel:
             self._settle_operands(layer, kernel)
-            self._convert_for_holder(layer)
-        elif kernel and layer.op in PRODUCTS:
-            self.choices[layer] = Choice(FLOAT32, "no holder rounds one of its inputs", "holder")
-        for node in layer.nodes:
-            self.plan.nodes[node] = (
-                asked if node in self.plan.graph.holders else self.choices[layer]
-            )
-
-    def _lacks_holder(self, layer: Layer) -> bool:
-        """Whether the target must round a result that has no holder, and that no list names."""
-        if not self.layers.is_held or not self.target.quantization.completed.round_unheld:
-            return False
-        is_covered = layer.nodes[-1] in self.plan.graph.holders
-        return not is_covered and self.choices[layer].rank is not Rank.USER
-
-    def _convert_for_holder(self, layer: Layer) -> None:
-        """Round a kernel's result ahead of its holder too, if the two differ in width."""
-        last, kernel = layer.nodes[-1], self.demands.kernel(layer)
-        if kernel and kernel.requantize and last in self.plan.graph.holders and layer.operands:
-            result = last.inputs[0]
-            is_other = kernel.result is not self._made(last.output) and not kernel.float_result
-            if is_other and self.layers.has_range(result):
-                self._round(result, self.choices[layer]._replace(precision=kernel.result))
-
-    def _is_held(self, operand: Operand) -> bool:
-        graph, tensor = self.plan.graph, tensor_at(operand)
-        if not view_of(graph, tensor):
-            return self.layers.has_range(tensor)
-        # MCT stores the weights of a reused layer rounded, and without a holder.
-        is_converted = self.target.quantization.convert_holders and operand[0].op in PRODUCTS
-        return is_converted or weight_holder(graph, tensor) is not None
+        self.plan.nodes.update(dict.fromkeys(layer.nodes, self.choices[layer]))
 
     def _settle_result(
         self, layer: Layer, site: Tensor, kernel: Kernel | None, asked: Choice
     ) -> None:
-        if site.producer in self.plan.graph.holders:
-            self._round(site, asked._replace(precision=asked.precision.activations))
-        elif kernel is None:
+        if kernel is None:
             if not (self.target.quantization.round_layout and self._round_for_readers(site)):
                 self.plan.tensors[site] = self.choices[layer]
         elif (
@@ -224,11 +169,8 @@ class _Widths:
     def _settle_operands(self, layer: Layer, asked: Kernel) -> None:
         """Widen the layer if its neighbours leave no choice, and give each operand its width."""
         made = [self._made(tensor_at(operand)) for operand in layer.operands]
-        # In an MCT export only holders narrow a tensor, unless the list says otherwise.
-        may_narrow = asked.requantize and (
-            not self.layers.is_held or self.choices[layer].rank is Rank.USER
-        )
-        if not may_narrow and any(p.has_grid and p.bits > asked.inputs.bits for p in made):
+        is_narrower = any(p.has_grid and p.bits > asked.inputs.bits for p in made)
+        if is_narrower and not self._may_narrow(layer, asked):
             self._widen(layer, "it reads a 16-bit tensor")
         elif layer.operands and not all(self._can_give(asked, site) for site in layer.sites):
             self._widen(layer, "its result needs more than 8 bits")
@@ -238,12 +180,8 @@ class _Widths:
                 self.plan.tensors[site] = self.choices[layer]._replace(precision=kernel.result)
         narrower = {k.inputs for k in self.target.kernels_up_to(layer.head, kernel.precision)}
         for operand, precision in zip(layer.operands, made, strict=True):
-            tensor = tensor_at(operand)
-            holder = weight_holder(self.plan.graph, tensor)
-            if holder and keeps_grid(operand, self.target):
-                wanted = self.plan.graph.holders[holder].precision
-            elif kernel.reads_weight(*operand) and view_of(self.plan.graph, tensor):
-                wanted = kernel.weights
+            if stored := self._stored_width(operand, kernel):
+                wanted = stored
             elif kernel.requantize or kernel.shares_scale:
                 wanted = kernel.inputs
             elif precision in narrower and precision.bits <= kernel.inputs.bits:
@@ -251,6 +189,13 @@ class _Widths:
             else:
                 wanted = asked.inputs
             self._read(operand, wanted)
+
+    def _may_narrow(self, layer: Layer, kernel: Kernel) -> bool:
+        return bool(kernel.requantize)
+
+    def _stored_width(self, operand: Operand, kernel: Kernel) -> Precision | None:
+        is_stored = kernel.reads_weight(*operand) and view_of(self.plan.graph, tensor_at(operand))
+        return kernel.weights if is_stored else None
 
     def _read(self, operand: Operand, precision: Precision) -> None:
         if not precision.has_grid:
