@@ -49,9 +49,14 @@ class ZeroSumKernels(Weight):
 def _rounded(kernels: Array) -> Array:
     """Those values go the other way that lie nearest to halfway, which adds the least error."""
     steps = np.rint(kernels)
-    missing = np.rint((kernels - steps).sum(1, keepdims=True))
+    errors = kernels - steps
+    missing = np.rint(errors @ np.ones(kernels.shape[1], np.float32))
     rows = np.flatnonzero(missing)
-    sign = np.sign(missing[rows])
-    ranks = np.argsort(np.argsort((steps[rows] - kernels[rows]) * sign, kind="stable"))
-    steps[rows] += sign * (ranks < np.abs(missing[rows]))
+    while rows.size:
+        sign = np.sign(missing[rows])
+        places = rows, (errors[rows] * sign[:, None]).argmax(1)
+        steps[places] += sign
+        errors[places] -= sign
+        missing[rows] -= sign
+        rows = rows[missing[rows] != 0]
     return np.asarray(steps)
