@@ -1,5 +1,6 @@
 """The integer targets, beside NNCF and onnxruntime's quantizers, by each model's task."""
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -32,19 +33,29 @@ def scored(source: Path, outputs: list[Path]) -> tuple[list[str], list[float]]:
     import numpy as np
 
     from afe_onnx.analysis.outputs import output_traits
+    from afe_onnx.errors import ModelError
     from afe_onnx.runtime.accuracy import Accuracy
     from afe_onnx.runtime.runners import load_runner
+    from afe_onnx.runtime.spool import Spool
 
-    runners = list(map(load_runner("onnxruntime"), [source, *outputs]))
-    scores = [Accuracy(output_traits(runners[0].graph)) for _ in outputs]
-    for path in sorted(source.with_name("unseen").iterdir()):
-        feeds = dict(np.load(path))
-        expected, *results = (runner.run(feeds) for runner in runners)
-        for score, result in zip(scores, results, strict=True):
-            score.add(expected, result, feeds)
-    # One runner at a time, since an idle session's threads keep spinning for a while.
-    seconds = [min(repeat(partial(runner.run, feeds), number=1, repeat=30)) for runner in runners]
-    return list(map(str, scores)), [each / seconds[0] for each in seconds[1:]]
+    original, figures, shares = load_runner("onnxruntime")(source), [], []
+    samples = [dict(np.load(path)) for path in sorted(source.with_name("unseen").iterdir())]
+    expected = Spool(map(original.run, samples))
+
+    def seconds(runner) -> float:
+        return min(repeat(partial(runner.run, samples[-1]), number=1, repeat=30))
+
+    for output in outputs:
+        try:
+            runner = load_runner("onnxruntime")(output)
+        except ModelError:
+            figures, shares = [*figures, "does not load"], [*shares, math.nan]
+            continue
+        score = Accuracy(output_traits(original.graph))
+        for want, feeds in zip(expected, samples, strict=True):
+            score.add(want, runner.run(feeds), feeds)
+        figures, shares = [*figures, str(score)], [*shares, seconds(runner) / seconds(original)]
+    return figures, shares
 
 
 def report(name: str, results: list[tuple[Path, Cost]]) -> None:
