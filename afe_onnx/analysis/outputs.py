@@ -38,7 +38,7 @@ def _holds_logits(graph: Graph, output: Tensor) -> bool:
     if "logit" in output.name.lower():
         return True
     node, is_flattened = output.producer, False
-    while node and (node.op in _RESHAPE or node.op in _SCALE or node in graph.holders):
+    while node and (node.op in _RESHAPE or node.op in _SCALE or graph.fixes_scale(node)):
         varying = [tensor for tensor in node.inputs if not tensor.is_static]
         is_flattened |= node.op in ("Flatten", "Reshape", "Squeeze")
         node = varying[0].producer if len(varying) == 1 else None

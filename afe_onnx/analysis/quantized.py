@@ -13,7 +13,7 @@ _KEEP_STEPS = MOVES - {"Concat", "Where"} | {"MaxPool"}
 
 def is_quantized(graph: Graph) -> bool:
     """Whether afe wrote its integers, or most of its products read nothing but integers."""
-    if graph.holders:
+    if graph.brings_scales:
         return False
     for node in graph.nodes_of("DequantizeLinear", "Mul"):
         if DEQUANTIZED in node.name and node.name.endswith(f"/{node.op}"):

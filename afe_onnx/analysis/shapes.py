@@ -20,7 +20,7 @@ def shapes(graph: Graph) -> dict[Tensor, Shape]:
     """The shape of each tensor whose rank is known, with None for an unknown dimension."""
     rewrite = Rewrite(graph)
     rewrite.drop_holders()
-    is_as_read = not (graph.holders or graph.renamed_nodes) and all(
+    is_as_read = not (graph.brings_scales or graph.renamed_nodes) and all(
         node.position == node.stored_at for node in graph.nodes
     )
     proto = graph.model.proto if is_as_read else rewrite.finish().proto

@@ -21,8 +21,8 @@ _NOTABLE = 0.05  # of the weights' bytes
 
 
 def advice(plan: Plan, target: Target) -> list[str]:
-    """Warnings about afe's own choices. What a list or a holder asks for gets none."""
-    asked = (Rank.USER, Rank.HOLDER)
+    """Warnings about afe's own choices. What a list or the model asks for gets none."""
+    asked = (Rank.USER, Rank.MODEL)
     chosen = {
         node: choice
         for node in own_products(plan.graph)

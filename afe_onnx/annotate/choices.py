@@ -25,6 +25,6 @@ def holder_choices(graph: Graph, target: Target) -> dict[Node, Choice]:
     for node, holder in graph.fact(activation_holders).items():
         if holder.bits not in by_bits:
             precision, reason = target.fit(holder.precision), f"its holder has {holder.bits} bits"
-            by_bits[holder.bits] = Choice(precision, reason, "holder", Rank.HOLDER)
+            by_bits[holder.bits] = Choice(precision, reason, "holder", Rank.MODEL)
         found[node] = by_bits[holder.bits]
     return found

@@ -48,7 +48,7 @@ def fused_by_compiler(graph: Graph, target: Target) -> Container[Node]:
 def _operator_classes(graph: Graph, target: Target) -> Iterator[Pin]:
     operators = target.operators
     # Every layer of an MCT export has a holder, so a mere default would never apply there.
-    rank = Rank.HOLDER if has_activation_holders(graph) else Rank.DEFAULT
+    rank = Rank.MODEL if has_activation_holders(graph) else Rank.DEFAULT
     classes = {
         op: Choice(target.lowest, f"{op} runs low by default", "target") for op in operators.low
     }

@@ -80,8 +80,8 @@ def _widths(plan: Plan, node: Node, kernel: Kernel, lower: list[Kernel]) -> Iter
             taken.update(each.inputs for each in lower)
         if node.op not in PRODUCTS:  # whose kernel may add this operand without rounding it
             taken.add(None)
-        is_held = found and tensor.is_static and plan.graph.holders  # a holder fixes its own bits
-        if found not in taken and not is_held:
+        is_given = found and tensor.is_static and plan.graph.brings_scales  # with its own bits
+        if found not in taken and not is_given:
             yield f"reads {tensor.name!r} as {found or 'a float'}"
 
 
@@ -91,7 +91,7 @@ def _result(plan: Plan, node: Node, kernel: Kernel, lower: list[Kernel]) -> Iter
         result = result.readers[0].output
     choice, extent = plan.tensors.get(result), (plan.graph.ranges or {}).get(result.name)
     is_free = kernel.float_result or not kernel.result.has_grid
-    if choice is None or is_free or result.producer in plan.graph.holders:
+    if choice is None or is_free or plan.graph.fixes_scale(result.producer):
         return
     if choice.precision.has_grid:
         fits = choice.precision in {each.result for each in lower}

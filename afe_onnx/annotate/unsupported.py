@@ -19,7 +19,7 @@ def unsupported(graph: Graph, target: Target) -> list[str]:
     if refused := _counted(node.op for node in graph.nodes_of(*operators.refused)):
         found.append(f"the compiler of {target.name} refuses {refused}; replace them in the model")
     nodes = graph.nodes if operators.supported or target.fallbacks else ()
-    running = (node for node in nodes if not node.output.is_static and node not in graph.holders)
+    running = (node for node in nodes if not node.output.is_static and not graph.fixes_scale(node))
     if lacking := _counted(_lacking(graph, node, target) for node in running):
         found.append(
             f"{target.name} has no {lacking}; replace them, or let the runtime run them on the CPU"

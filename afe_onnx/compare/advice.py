@@ -133,7 +133,7 @@ class _Trials:
         graph, default, pins = self._job.graph, self._planner.precisions(), []
         twins = shown.plan.graph.fact(nodes_by_name)
         for layer in self._planner.solver.layers():
-            maker = layer.inputs[0].producer if layer in graph.holders else layer
+            maker = layer.inputs[0].producer if graph.fixes_scale(layer) else layer
             twin = twins.get(maker.name) if maker else None
             precision = shown.plan.runs_at(twin) if twin else None
             if precision in shown.target.ladder and precision is not default.runs_at(layer):

@@ -21,7 +21,7 @@ from afe_onnx.compare.toolchain import (
 )
 from afe_onnx.frontend import ModelLike, load_graph
 from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
-from afe_onnx.frontend.float_model import without_holders
+from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.pipeline.result import Result
@@ -121,7 +121,7 @@ def compare(
     graph = graph_of(annotated, source)
     samples = Samples(data, graph, source).replayable()
     output = read_back(annotated, graph, source, target, samples, providers, is_run=bool(on))
-    reference = without_holders(source)
+    reference = float_original(source)
     errors, table = TensorErrors(reference, output), OutputTable(reference)
     simulated = Scores(reference, metric)
     real = {on: (open_runner(on, annotated), Scores(reference, metric))} if on else {}

@@ -168,7 +168,7 @@ def _of_export(graph: Graph) -> Annotated:
     """Read an MCT export, which rounds at each of its holders."""
     target = load_target("sima")
     grids, plan = Grids(graph, target), Planner(graph, target).precisions()
-    reading = Reading(plan, {node.output: grids.of_holder(node) for node in graph.holders})
+    reading = Reading(plan, {node.output: grids.of_fixed(node) for node in graph.holders})
     return Annotated(reading, target, plan, [], [])
 
 

@@ -75,9 +75,9 @@ def _held(plan: Plan, graph: Graph) -> Iterator[tuple[Tensor, Precision]]:
     """Each tensor that the plan rounds, found in the output through the node that makes it."""
     nodes = graph.fact(nodes_by_name)
     for site in plan.held:
-        tensor = origin(site, plan.graph.holders.get)
+        tensor = origin(site, plan.graph.fixes_scale)
         maker = tensor.producer
-        # Such a holder rounds a branch of its own, and not the node's result.
+        # Such a fixed scale rounds a branch of its own, and not the node's result.
         is_apart = site is not tensor and (len(tensor.uses) > 1 or tensor in plan.grids)
         if maker and maker.name in nodes and site.is_activation and not is_apart:
             twin = nodes[maker.name].outputs[maker.outputs.index(tensor)]

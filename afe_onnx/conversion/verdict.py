@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from afe_onnx.analysis.outputs import output_traits
 from afe_onnx.compare.reading import graph_of, read_back
 from afe_onnx.errors import AfeError
-from afe_onnx.frontend.float_model import without_holders
+from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.graph import Graph
 from afe_onnx.pipeline.result import Result, Verdict
@@ -90,7 +90,7 @@ def _remedy(result: Result, metric: Metric) -> str:
 def _accuracy(result: Result, seen: Runs, runs: Runs, metric: Metric | None) -> Accuracy:
     """By the given metric; else by its objects for a detector, or by what suits the outputs."""
     source = with_functions_inlined(result._job.source)
-    traits = output_traits(reference := without_holders(source))
+    traits = output_traits(reference := float_original(source))
     usual, boxes = Accuracy(traits, metric), None if metric else Accuracy(traits, BOXES)
     actual = _outputs(result, source, seen, runs)
     for want, got, feeds in zip(outputs_of(reference, runs), actual, runs, strict=True):

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.graph import Graph, nodes_by_name
 from afe_onnx.ir.rewrite import Rewrite
+
+
+def float_original(graph: Graph) -> Graph:
+    """The model that an output is compared with: all in float, and with no local functions."""
+    return without_holders(with_functions_inlined(graph))
 
 
 def without_holders(graph: Graph) -> Graph:

@@ -43,7 +43,7 @@ def unaliased(graph: Graph, tensor: Tensor) -> Tensor:
 
     Exporters store equal weights once, and give each further use an Identity.
     """
-    while (node := tensor.producer) and (node.op == "Identity" or node in graph.holders):
+    while (node := tensor.producer) and (node.op == "Identity" or graph.fixes_scale(node)):
         tensor = node.inputs[0]
     return tensor
 

@@ -170,6 +170,15 @@ class Graph:
         by_op = self.fact(_by_op)
         return (node for op in ops for node in by_op.get(op, ()))
 
+    @property
+    def brings_scales(self) -> bool:
+        """Whether the model states scales of its own, which afe must then leave as they are."""
+        return bool(self.holders)
+
+    def fixes_scale(self, node: Node | None) -> bool:
+        """Whether a node only rounds its input, by a scale that the model states."""
+        return node in self.holders
+
     def fact(self, analysis: Callable[..., T], *arguments: object) -> T:
         """`analysis(graph, *arguments)`, computed once however many rules ask."""
         key = (analysis, *arguments)

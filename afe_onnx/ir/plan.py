@@ -44,7 +44,7 @@ class Rank(IntEnum):
     INHERITED = -1  # nothing asked; it passes on what its input has
     DEFAULT = 0
     RULE = 1
-    HOLDER = 2
+    MODEL = 2  # what the model itself states
     USER = 3
     SCHEMA = 4
 

@@ -16,7 +16,7 @@ class ScaleSource(Enum):
 
     MEASURED = auto()  # the range of one tensor, which is rounded as data
     STORED = auto()  # the values of a weight
-    FIXED = auto()  # an MCT holder
+    FIXED = auto()  # the model states it
     SHARED = auto()  # the range of all that a kernel reads and gives
     DYNAMIC = auto()  # the tensor itself, at run time
     DERIVED = auto()  # for a bias: the scales of its product's operands
@@ -28,7 +28,7 @@ class Spec(NamedTuple):
     bits: int  # fewer than its type has, under reduce_range
     scheme: Scheme
     source: ScaleSource
-    tensors: tuple[Tensor, ...]  # that give the scale; for FIXED, the holder's result
+    tensors: tuple[Tensor, ...]  # that give the scale; for FIXED, the tensor that has it
     axis: int | None = None  # of the stored weight
     block: int = 0  # how many values along that axis share a scale, if not all across it
     minifloat: Precision | None = None  # the small float type, where it is not stored as integers

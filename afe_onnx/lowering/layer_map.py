@@ -80,7 +80,7 @@ def read(written: OutputFiles, target: Target) -> Reading | None:
             f"the {SUFFIX} file is no map from names to precisions ({first_line(error)});"
             " annotate the model again"
         ) from error
-    choices = {p: Choice(p, "the map says so", "model", Rank.HOLDER) for p in Precision}
+    choices = {p: Choice(p, "the map says so", "model", Rank.MODEL) for p in Precision}
     results = (node.output for node in graph.nodes if node.output.is_activation)
     pins = [Pin(tensor, choices[types[tensor.name]]) for tensor in results if tensor.name in types]
     plan = _solver(graph, target, Constraints([], {}), True).solve(pins)

@@ -79,7 +79,7 @@ def read_layers(
 
         def grid_of(tensor: Tensor, precision: Precision) -> Grid | None:
             holder = holders.get(origin(tensor, hides_holder).name)
-            return grids.of_holder(holder, precision) if holder else None
+            return grids.of_fixed(holder, precision) if holder else None
 
         return Reading(plan, _of_layers(plan, Grids(graph, target), grid_of), marks)
     if not written.samples:
@@ -144,4 +144,4 @@ def _on_holders_grids(
             site = site.readers[0].output
         if (choice := plan.tensors.get(site)) and choice.precision is not Precision.FLOAT32:
             precision = choice.precision
-            yield site, grids.of_holder(node, precision) if precision.has_grid else precision
+            yield site, grids.of_fixed(node, precision) if precision.has_grid else precision

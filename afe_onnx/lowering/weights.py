@@ -52,7 +52,7 @@ class StoredWeights:
         """The product that reads a weight here, if it can become MatMulNBits."""
         if isinstance(place, Tensor) or (place[0], 0) in self.plan.operands:
             return None
-        layer = None if self.plan.graph.holders else Linear.of(self.plan.graph, *place)
+        layer = None if self.plan.graph.brings_scales else Linear.of(self.plan.graph, *place)
         is_packed = layer and layer.fits_blocks and self.plan.grids[place].axis is not None
         return layer if is_packed and place not in self._widened else None
 

@@ -69,7 +69,8 @@ def calibrate(
 
 
 def _learns(job: Job) -> bool:
-    return job.target.format.has_grids and not job.graph.holders and bool(job.target.learning_steps)
+    is_free = job.target.format.has_grids and not job.graph.brings_scales
+    return is_free and bool(job.target.learning_steps)
 
 
 def _may_shape(job: Job) -> bool:

@@ -21,7 +21,7 @@ from afe_onnx.ir.weight import Extent
 from afe_onnx.quantize.biases import bias_grids
 from afe_onnx.quantize.blocks import block_grid
 from afe_onnx.quantize.correction import corrected_bias
-from afe_onnx.quantize.holders import holder_grid, in_scheme
+from afe_onnx.quantize.fixed import fixed_grid, fixed_spec
 from afe_onnx.quantize.on_disk import Shelf
 from afe_onnx.quantize.refinements import Refinements
 from afe_onnx.quantize.specs import Specs
@@ -63,9 +63,7 @@ class Grids:
     def of(self, spec: Spec) -> Grid:
         """The grid of a Spec. That of a bias needs a plan, and comes from `fill`."""
         if spec.source is ScaleSource.FIXED:
-            holder = spec.tensors[0].producer
-            assert holder, "a holder makes it"
-            return self._of_holder(holder, spec)
+            return self.graph.fact(fixed_grid, spec, self.target.quantization.convert_holders)
         grid = self._chosen(spec)
         if self.target.quantization.power_of_two:
             grid = self._once(Grid.on_powers_of_two, grid)
@@ -90,30 +88,26 @@ class Grids:
             extent = Extent(_HEADROOM * extent.low, _HEADROOM * extent.high)
         return self._once(_data_grid, spec, extent)
 
+    def of_fixed(self, node: Node, precision: Precision | None = None) -> Grid:
+        """The grid that a node of the model fixes, or its range at another precision."""
+        spec = fixed_spec(self.graph, self.target, node.output, precision)
+        assert spec, "the node fixes a scale"
+        return self.of(spec)
+
     def of_tensor(self, tensor: Tensor, precision: Precision) -> Grid | None:
-        """An activation's grid; None unless a holder or the samples give it a finite range."""
+        """An activation's grid; None unless the model or the samples give it a finite range."""
         extent = (self.graph.ranges or {}).get(tensor.name)
-        has_range = self.specs.holder_before(tensor) or (extent and extent.finite)
+        has_range = self.specs.fixed_before(tensor) or (extent and extent.finite)
         return self.of(self.specs.of_tensor(tensor, precision)) if has_range else None
-
-    def of_holder(self, node: Node, precision: Precision | None = None) -> Grid:
-        """An MCT holder's own grid, or its range at another precision."""
-        return self.of(self.specs.of_holder(node, precision))
-
-    def _of_holder(self, node: Node, spec: Spec) -> Grid:
-        holder = self.graph.holders[node]
-        other = None if spec.precision is holder.precision else spec.precision
-        grid = self.graph.fact(holder_grid, node, other)
-        if not self.target.quantization.convert_holders:
-            return grid
-        return self._once(in_scheme, grid, spec.scheme, holder.holds_weight)
 
     def _takes_headroom(self, spec: Spec) -> bool:
         """With 16 bits, to clip what the samples lack costs far more than a coarser step."""
         tensor, options = spec.tensors[0], self.target.quantization
         is_open = tensor.is_activation and not (tensor.producer and tensor.producer.op in BOUNDED)
         is_own = (
-            self.target.format.has_grids and options.percentile is None and not self.graph.holders
+            self.target.format.has_grids
+            and options.percentile is None
+            and not self.graph.brings_scales
         )
         return spec.bits > 8 and is_open and is_own
 
@@ -148,8 +142,8 @@ class Grids:
     def _extent(self, tensor: Tensor) -> Extent:
         if view := view_of(self.graph, tensor):
             return finite_extent(view)
-        if holder := self.specs.holder_before(tensor):
-            least, most = self.of_holder(holder).limits
+        if fixed := self.specs.fixed_before(tensor):
+            least, most = self.of(fixed).limits
             return Extent(float(least), float(most))
         if self.graph.ranges is None:
             other = ", or use the target dynamic, which needs none" * self.target.widens_weights
@@ -172,8 +166,9 @@ class Grids:
             coarser, steps = self._once(
                 bias_grids, data, weights, bias, self.target.quantization.power_of_two
             )
-            # MCT leaves a bias float, and so does afe wherever a runtime could round it safely.
-            if coarser is not weights or not self.graph.holders or self.graph.ranges is not None:
+            # A model with its own scales has float biases, which stay so where that is safe.
+            is_as_given = self.graph.brings_scales and self.graph.ranges is None
+            if coarser is not weights or not is_as_given:
                 plan.grids[node, 1], plan.grids[operand] = coarser, steps
                 return
         del plan.specs[operand]

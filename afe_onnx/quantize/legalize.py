@@ -36,7 +36,7 @@ def legalize(plan: Plan, target: Target) -> None:
     options = target.quantization.completed
     if math.isfinite(slack := options.clip_slack or 0):
         _round_before_clips(plan, slack)
-    if target.widens_weights and not plan.graph.holders:
+    if target.widens_weights and not plan.graph.brings_scales:
         plan.integer_lstms = list(_integer_lstms(plan, target))
         fused = set(plan.integer_lstms)
         plan.widened = [operand for operand in _without_kernel(plan) if operand[0] not in fused]
@@ -66,7 +66,7 @@ def _round_before_clips(plan: Plan, slack: float) -> None:
     """
     for node in plan.graph.nodes_of("Clip", "Relu"):
         inner, result, precision = node.inputs[0], node.output, plan.runs_at(node)
-        if len(result.uses) == 1 and result.readers[0] in plan.graph.holders:
+        if len(result.uses) == 1 and plan.graph.fixes_scale(result.readers[0]):
             result = result.readers[0].output
         grid = plan.grids.get(result) if precision and precision.has_grid else None
         if grid is None or inner in plan.tensors or (node, 0) in plan.operands:
@@ -258,7 +258,7 @@ def _unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:
     for node in plan.graph.nodes_of(*PRODUCTS):
         if node.inputs[1].is_static and (node, 1) in plan.grids and (node, 1) not in widened:
             readers[plan.grids[node, 1], node.scope] += 1
-    if target.quantization.activations == "asymmetric":  # but MCT's holders may be signed
+    if target.quantization.activations == "asymmetric":  # but a fixed scale may be signed
         readers.update(
             {(plan.grids[t], t.scope): len(t.uses) for t in plan.held if t.is_activation}
         )

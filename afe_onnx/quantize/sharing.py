@@ -48,4 +48,4 @@ def _is_free(tensor: Tensor, plan: Plan, target: Target) -> bool:
         return False
     precision = plan.runs_at(node)
     is_bound = precision and precision.has_grid and target.kernel(node.op, precision).shares_scale
-    return not (is_bound or node in plan.graph.holders or node.op in target.operators.layout)
+    return not (is_bound or plan.graph.fixes_scale(node) or node.op in target.operators.layout)

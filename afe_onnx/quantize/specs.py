@@ -13,7 +13,7 @@ from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.spec import ScaleSource, Scheme, Spec
-from afe_onnx.quantize.holders import keeps_grid
+from afe_onnx.quantize.fixed import fixed_spec, keeps_grid
 from afe_onnx.quantize.sharing import respecify, share_scales
 from afe_onnx.targets.kernels import Kernel
 from afe_onnx.targets.target import Target
@@ -58,16 +58,10 @@ class Specs:
             for spec in known.get(current), known.get((node, 0)) if node and before else None:
                 if spec and spec.precision is precision and scheme == spec.scheme:
                     return spec
-            if node in self.graph.holders:
-                return self.of_holder(node, precision)
+            if fixed := fixed_spec(self.graph, self.target, current, precision):
+                return fixed
             current = before
         return Spec.of(precision, scheme, ScaleSource.MEASURED, tensor)
-
-    def of_holder(self, node: Node, precision: Precision | None = None) -> Spec:
-        """An MCT holder's own grid, or its range at another precision."""
-        holder, options = self.graph.holders[node], self.target.quantization
-        scheme = options.weights if holder.holds_weight else options.activations
-        return Spec((precision or holder.precision).bits, scheme, ScaleSource.FIXED, (node.output,))
 
     def of_operand(
         self, operand: Operand, plan: Plan, known: Mapping[Place, Spec] | None = None
@@ -77,9 +71,9 @@ class Specs:
         runs_at = plan.runs_at(node)
         kernel = self.target.kernel_of(node, runs_at if runs_at and runs_at.has_grid else precision)
         view, scheme = view_of(self.graph, tensor), kernel.scheme_at(*operand)
-        holder = self.holder_before(tensor) if tensor.is_static else None
-        if holder and keeps_grid(operand, self.target):
-            return self.of_holder(holder)
+        fixed = self.fixed_before(tensor) if tensor.is_static else None
+        if fixed and keeps_grid(operand, self.target):
+            return fixed
         if view and kernel.reads_weight(*operand):
             return self.of_weight(operand, view, kernel, precision)
         if view:
@@ -108,12 +102,14 @@ class Specs:
         is_reduced = options.reduce_range and precision is Precision.INT8 and node.op in PRODUCTS
         return spec._replace(bits=spec.bits - is_reduced)
 
-    def holder_before(self, tensor: Tensor) -> Node | None:
-        """The MCT holder that a tensor comes from, through any layout operators."""
-        current: Tensor | None = tensor if self.graph.holders else None
-        while current and current.producer not in self.graph.holders:
+    def fixed_before(self, tensor: Tensor) -> Spec | None:
+        """The fixed Spec that a tensor has from the model, through any layout operators."""
+        current: Tensor | None = tensor if self.graph.brings_scales else None
+        while current:
+            if fixed := fixed_spec(self.graph, self.target, current):
+                return fixed
             current = self._moved_from(current)
-        return current.producer if current else None
+        return None
 
     def _moved_from(self, tensor: Tensor) -> Tensor | None:
         node = tensor.producer

@@ -71,7 +71,7 @@ def find_patterns(job: Job, units: list[Unit], plan: Plan) -> Iterator[Pattern]:
 def _selectors(job: Job, units: list[Unit]) -> list[str]:
     """Operators and roles, one layer of every block, and whole blocks; the plainest first."""
     nodes, found = job.graph.fact(nodes_by_name), Counter[str]()
-    for unit in (unit for unit in units if unit.name in nodes or job.graph.holders):
+    for unit in (unit for unit in units if unit.name in nodes or job.graph.brings_scales):
         node, is_plain = nodes.get(unit.name), not is_glob(unit.name)
         op = f"op:{node.op}" if node else ""
         wholes = (

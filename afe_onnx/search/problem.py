@@ -18,8 +18,7 @@ from afe_onnx.analysis.shapes import depth_of_product
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.compare.advice import simulation_graph
 from afe_onnx.errors import ModelError
-from afe_onnx.frontend.float_model import without_holders
-from afe_onnx.frontend.inline import with_functions_inlined
+from afe_onnx.frontend.float_model import float_original
 from afe_onnx.ir.graph import Graph, Node, Tensor
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Choice
@@ -72,7 +71,7 @@ def build_problem(
     units = find_units(planner, planner.precisions(job.pins))
     graph = simulation_graph(job, samples, providers, progress)
     macs = _all_macs(graph, samples[0], providers)
-    original = without_holders(with_functions_inlined(job.source))
+    original = float_original(job.source)
     reference = Simulator(original, providers=providers)
     references: list[Outputs] = [reference.run(feeds)[0] for feeds in samples]
     itself = Accuracy(original.fact(output_traits), metric)

@@ -249,7 +249,7 @@ class Search:
         causes = [f"the kept lines hold layers lower ({', '.join(held[:3])})"] * bool(held)
         if top.bits < 32:
             causes.append(f"{top} is the most accurate that {target.name} has")
-        if self.job.graph.holders:
+        if self.job.graph.brings_scales:
             causes.append("the holders' ranges clip, and the inputs keep their 8 bits")
         why = "; ".join(causes) or "what no list can name is still rounded, or the model is random"
         return f"even with every layer in {top} the goal is missed: {why}"

@@ -40,7 +40,7 @@ def find_units(planner: Planner, plan: Plan) -> list[Unit]:
         named, nodes = (composite.last, composite.nodes) if composite else (node, (node,))
         views = filter(None, (view_of(graph, tensor) for tensor in node.inputs))
         shapes = [view.weight.shape for view in views if view.rank > 1]
-        steps = _steps(node, choice.precision, target, bool(shapes) or node in graph.holders)
+        steps = _steps(node, choice.precision, target, bool(shapes) or graph.fixes_scale(node))
         if steps and named not in units:
             op = composite.kind if composite else node.op
             units[named] = Unit(

@@ -8,6 +8,7 @@ import numpy as np
 
 from afe_onnx.analysis.shapes import shapes
 from afe_onnx.frontend.inputs import require_fixed_shapes
+from afe_onnx.frontend.mct_grids import holder_grid
 from afe_onnx.frontend.rebuild import rebuilt
 from afe_onnx.ir.builder import Builder
 from afe_onnx.ir.graph import Graph, Node
@@ -41,7 +42,7 @@ def estimate_ranges(graph: Graph) -> Graph:
 
 
 def _limits(graph: Graph, holder: Node) -> Extent:
-    least, most = graph.holders[holder].grid(None, None).limits
+    least, most = holder_grid(graph, holder, None).limits
     return Extent(float(least), float(most))
 
 

@@ -41,7 +41,7 @@ def matrix_layers(graph: Graph) -> list[Linear]:
     """The float32 products of an activation and a stored matrix."""
     nodes = (n for n in own_products(graph, DENSE_PRODUCTS) if n.inputs[0].is_activation)
     layers = filter(None, (Linear.of(graph, node) for node in nodes if node.output.type == FLOAT32))
-    return [layer for layer in layers if layer.is_matrix] if not graph.holders else []
+    return [layer for layer in layers if layer.is_matrix] if not graph.brings_scales else []
 
 
 def rotated(graph: Graph, products: Collection[str], folds: bool) -> Graph:

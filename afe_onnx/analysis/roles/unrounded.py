@@ -21,7 +21,7 @@ def is_rounding(graph: Graph, node: Node) -> bool:
     Targets name their marks freely, so any vendor's operator from one tensor to one counts,
     except those of onnxruntime, which compute.
     """
-    if node in graph.holders or (node.proto.op_type in _QDQ and node.inputs):
+    if graph.fixes_scale(node) or (node.proto.op_type in _QDQ and node.inputs):
         return True
     is_unknown = node.signature is None and not node.op.startswith("com.microsoft.")
     return is_unknown and len(node.inputs) == len(node.outputs) == 1 and not node.bodies

@@ -22,7 +22,7 @@ def float_stem(graph: Graph, target: Target) -> Iterator[Pin]:
 
     In a flat part of an image all pixels round alike, and the steps between them look like edges.
     """
-    has_convs = not graph.holders and any(graph.nodes_of("Conv"))
+    has_convs = not graph.brings_scales and any(graph.nodes_of("Conv"))
     firsts = graph.fact(nodes_by_role).get(Role.STEM, ()) if has_convs else ()
     stem = [node for node in firsts if _reads_pixels(graph, node)]
 

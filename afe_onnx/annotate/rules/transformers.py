@@ -55,7 +55,7 @@ def feedforward_activation(graph: Graph, target: Target) -> Iterator[Pin]:
 
 def float_attention(graph: Graph, target: Target) -> Iterator[Pin]:
     """Keep an attention's own two products off integers: on a CPU they would be no faster."""
-    if (target.format.has_grids and not target.format.writes_pairs) or graph.holders:
+    if (target.format.has_grids and not target.format.writes_pairs) or graph.brings_scales:
         return
     attention = (
         graph.fact(nodes_by_role).get(Role.ATTENTION, ()) if any(graph.nodes_of("Softmax")) else ()

@@ -16,7 +16,7 @@ from afe_onnx.targets.target import Target
 CAST_SUFFIX = "/afe_cast"  # in the name of each Cast that afe writes
 LARGE_WEIGHT = 1 << 18  # values; a larger weight is cast at run time, and not stored twice
 
-_ALREADY = {p: Choice(p, f"it is already {p}", "model", Rank.HOLDER) for p in Precision}
+_ALREADY = {p: Choice(p, f"it is already {p}", "model", Rank.MODEL) for p in Precision}
 
 Defaults = Iterator[tuple[int, Choice]]
 
@@ -66,7 +66,7 @@ def _of_nodes(typed: TypeVariables, target: Target, converted: bool) -> Defaults
                 continue
             if node.signature is None:
                 reason = "a custom operator keeps its types"
-                yield variable, Choice(bound.current, reason, "target", Rank.HOLDER)
+                yield variable, Choice(bound.current, reason, "target", Rank.MODEL)
             elif not node.output.is_static and any(map(is_large, node.inputs)):
                 yield variable, halving
 

@@ -29,10 +29,12 @@ class Demands:
         return self.target.kernel_of(layer.head, precision)
 
     def widths(self, tensor: Tensor) -> list[Precision]:
-        """The precision at which each reader takes a tensor. Holders take any, and are left out."""
-        holders = self.layers.graph.holders
+        """The precision at which each reader takes a tensor. A fixed scale takes any."""
+        graph = self.layers.graph
         kernels = (
-            self._reading(use) for use in self.layers.readers(tensor) if use[0] not in holders
+            self._reading(use)
+            for use in self.layers.readers(tensor)
+            if not graph.fixes_scale(use[0])
         )
         return [kernel.inputs if kernel else Precision.FLOAT32 for kernel in kernels]
 

@@ -19,11 +19,11 @@ from afe_onnx.targets.target import Target
 
 def settle_halves(plan: Plan, target: Target) -> None:
     """Give such a node's operands and results its type, or keep it in float32 if it has none."""
-    if (half := target.half_around_pairs) and not plan.graph.holders:
+    if (half := target.half_around_pairs) and not plan.graph.brings_scales:
         _settle_by_cut(plan, plan.graph.fact(_cut_solver, half, target.name))
         return
     for node, choice in plan.nodes.items():
-        if not choice.precision.is_half or node in plan.graph.holders:
+        if not choice.precision.is_half or plan.graph.fixes_scale(node):
             continue
         if target.format.marks_halves:
             plan.operands.update(dict.fromkeys(_entering(plan, node), choice.precision))

@@ -12,7 +12,7 @@ from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.plan import Choice, Place, Plan, Rank, tensor_at
 from afe_onnx.ir.precision import Precision
-from afe_onnx.quantize.holders import keeps_grid
+from afe_onnx.quantize.fixed import keeps_grid
 from afe_onnx.targets.kernels import Kernel
 
 _VIEWS = ("Identity", "Transpose")

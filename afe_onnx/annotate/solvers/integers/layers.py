@@ -116,12 +116,12 @@ class Layers:
 
         A float model without samples counts as having all, since its plan then needs no scales.
         """
-        if self.origin(tensor).producer in self.graph.holders:
+        if self.graph.fixes_scale(self.origin(tensor).producer):
             return True
         if view_of(self.graph, tensor):
             return True
         if self.graph.ranges is None:
-            return not self.graph.holders
+            return not self.graph.brings_scales
         extent = self.graph.ranges.get(tensor.name)
         return extent is not None and extent.finite and not self._is_masked(tensor, extent)
 

@@ -74,7 +74,7 @@ class InheritSolver:
                 self.defaults = dict.fromkeys(sites, lowest_by_default(target))
         for node, precision in self.marks.items():
             reason = "the model marks it so"
-            self.defaults[node.output] = Choice(target.fit(precision), reason, "model", Rank.HOLDER)
+            self.defaults[node.output] = Choice(target.fit(precision), reason, "model", Rank.MODEL)
 
     def _keep_annotation(self) -> None:
         """Default each group of an annotated model to what it has, so that only a list changes it.
@@ -89,7 +89,7 @@ class InheritSolver:
         for sites in self.groups.sites.values():
             for site in sites:
                 if precision := known.get(site):
-                    self.defaults[site] = Choice(precision, INHERITS, "model", Rank.HOLDER)
+                    self.defaults[site] = Choice(precision, INHERITS, "model", Rank.MODEL)
 
     def solve(self, pins: Iterable[Pin]) -> Plan:
         """The plan under the target's pins and these. Its switches are the marks."""

@@ -23,17 +23,17 @@ class RegionSolver(LayerwiseSolver):
     def __init__(self, graph: Graph, target: Target, constraints: Constraints) -> None:
         self.build = build = target.marks.build or target.lowest
         # A wide build is the user's own decision, and so calls for no advice.
-        rank = Rank.HOLDER if build is target.highest else Rank.DEFAULT
+        rank = Rank.MODEL if build is target.highest else Rank.DEFAULT
         default = Choice(build, f"the build is {build}", "target", rank)
         self.marks = existing_marks(graph, target)
         super().__init__(graph, target, constraints, default, self.marks)
         if earlier := recorded_build(graph):
             unmarked = Choice(
-                target.fit(earlier), "the model does not mark it", "model", Rank.HOLDER
+                target.fit(earlier), "the model does not mark it", "model", Rank.MODEL
             )
             self.starts = dict.fromkeys(self.starts, unmarked)
         for mark, precision in self.marks.items():
-            choice = Choice(target.fit(precision), "the model marks it so", "model", Rank.HOLDER)
+            choice = Choice(target.fit(precision), "the model marks it so", "model", Rank.MODEL)
             maker = self.unheld(mark.output).producer
             if maker is None:  # a script may mark an input
                 self.computing[mark] = [mark.output]
