@@ -151,3 +151,16 @@ def test_qdq_keeps_the_first_features_of_an_image_in_float(channels, blocks, wit
     names = ["stem", "main", "last", "shortcut", "sum", "r1"]
     assert [name for name in names if result.plan.precision(name) != "int8"] == raised
     assert compare_models(model, result, data, on="onnxruntime").on.mismatches == []
+
+
+def test_only_the_patches_of_a_vision_transformer_stay_float():
+    model = parse(
+        """g (float[1,3,8,8] x) => (float[1,16,256] y) <int64[3] rows = {1, 16, 16}> {
+        stem = Conv<strides = [2, 2]>(x, patches) r = Reshape(stem, rows)
+        n = LayerNormalization(r, gain) y = MatMul(n, w) }""",
+        patches=normal(16, 3, 2, 2),
+        gain=normal(16),
+        w=normal(16, 256),
+    )
+    plan = annotate_model(model, "qdq", data=[{"x": normal(1, 3, 8, 8)}]).plan
+    assert [plan.precision(name) for name in ("stem", "y")] == ["float32", "int8"]

@@ -14,7 +14,8 @@ from afe_onnx.ir.plan import Pin, pin
 from afe_onnx.targets.target import Target
 
 _COLOURS = 4
-_MOST_MACS, _MOST_VALUES = 0.05, 1 << 16  # of the model's; of the weights that stay float
+_MOST_MACS, _MOST_WEIGHTS = 0.05, 0.01  # of the model's
+_FEW_WEIGHTS = 1 << 16
 
 
 def float_stem(graph: Graph, target: Target) -> Iterator[Pin]:
@@ -23,11 +24,13 @@ def float_stem(graph: Graph, target: Target) -> Iterator[Pin]:
     In a flat part of an image all pixels round alike, and the steps between them look like edges.
     """
     has_convs = not graph.brings_scales and any(graph.nodes_of("Conv"))
-    firsts = graph.fact(nodes_by_role).get(Role.STEM, ()) if has_convs else ()
-    stem = [node for node in firsts if _reads_pixels(graph, node)]
+    by_role = graph.fact(nodes_by_role) if has_convs else {}
+    stem = [node for node in by_role.get(Role.STEM, ()) if _reads_pixels(graph, node)]
+    # Behind a norm, such as a vision transformer's, faint features are as large as any.
+    norms = {node for node in by_role.get(Role.NORM, ()) if node.op != "BatchNormalization"}
 
     def onward(node: Node) -> list[Node]:
-        goes_on = node in stem or node.op not in PRODUCTS
+        goes_on = node in stem or (node.op not in PRODUCTS and node not in norms)
         return node.output.readers if goes_on and node.output.is_activation else []
 
     products = [node for node in reach(stem, onward) if node.op in PRODUCTS]
@@ -45,8 +48,10 @@ def _reads_pixels(graph: Graph, node: Node) -> bool:
 
 
 def _are_cheap(graph: Graph, products: list[Node]) -> bool:
-    macs, layers = graph.fact(relative_macs), [Linear.of(graph, node) for node in products]
-    is_small = all(layers) and sum(x.view.weight.size for x in layers if x) <= _MOST_VALUES
+    macs, stored = graph.fact(relative_macs), (t.weight for t in graph.tensors.values())
+    room = max(_MOST_WEIGHTS * sum(weight.size for weight in stored if weight), _FEW_WEIGHTS)
+    layers = [Linear.of(graph, node) for node in products]
+    is_small = all(layers) and sum(x.view.weight.size for x in layers if x) <= room
     return is_small and sum(macs[node] for node in products) <= _MOST_MACS * sum(macs.values())
 
 
