@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from afe_onnx import annotate_model, compare_models
+from afe_onnx.annotate.budget import _knapsack
 from afe_onnx.ir.grid import Grid
 from afe_onnx.pipeline.holdout import Holdout
 from afe_onnx.quantize import refiners
@@ -197,3 +198,9 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
     with patch.object(Holdout, "score", autospec=True, side_effect=Holdout.score) as score:
         annotate_model(dense(normal(32, 16)), only("bias_correction"), data=samples)
     assert score.call_count == scored
+
+
+@pytest.mark.parametrize(("large", "taken"), [(11, ["large", "a"]), (5, ["a", "b", "c", "d"])])
+def test_the_budget_makes_room_for_a_large_weight_that_is_worth_it(large, taken):
+    gains = {"a": 4, "b": 3, "c": 1.5, "d": 1.4, "large": large}
+    assert _knapsack(gains, dict.fromkeys("abcd", 1) | {"large": 4}, 5) == taken
