@@ -19,6 +19,7 @@ from afe_onnx.frontend.static import with_shapes, without_constant_nodes
 from afe_onnx.ir.graph import Graph
 from afe_onnx.pipeline.job import Job
 from afe_onnx.targets.effect import idle_keys
+from afe_onnx.targets.overrides import without_steps
 from afe_onnx.targets.target import Target
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def prepare(
     if options.initializers:
         graph = without_constant_nodes(graph)
     samples = None if data is None else _samples(data, graph, source)
+    if samples and "float_stem" in target.rules and _are_too_few(samples):
+        target = without_steps(target, "float_stem")
     files = tuple(samples.files) if samples else ()
     job = Job(
         source,
@@ -78,6 +81,13 @@ def _samples(data: Data, graph: Graph, source: Graph) -> Samples:
     from afe_onnx.runtime.samples import Samples  # slow, and many runs have none
 
     return Samples(data, graph, source)
+
+
+def _are_too_few(samples: Samples) -> bool:
+    """With none to hold back, no run time is spent on a gain that nothing could check."""
+    from afe_onnx.runtime.split import HELD_BACK_EVERY
+
+    return 0 < samples.count < HELD_BACK_EVERY
 
 
 def _completed(shapes: Shapes, graph: Graph, data: Data) -> Shapes:

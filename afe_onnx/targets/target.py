@@ -87,6 +87,7 @@ _LEARNING_STEPS: tuple[str, ...] = (
     *get_args(RefinerName),
     "long_softmax",
     "huge_activations",
+    "float_stem",
 )
 # They trade float arithmetic for accuracy, which pays on a CPU. See `targets/registry.py`.
 CPU_STEPS = ("float_attention", "float_stem", "tie_weights", "rotate", "scale_rows")

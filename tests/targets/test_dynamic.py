@@ -136,17 +136,18 @@ def residual_network(channels=3, blocks=6):
 
 
 @pytest.mark.parametrize(
-    ("channels", "blocks", "without", "raised"),
+    ("channels", "blocks", "count", "without", "raised"),
     [
-        (3, 6, [], ["stem", "main", "shortcut"]),
-        (3, 2, [], []),
-        (8, 6, [], []),
-        (3, 6, ["cpu_steps"], []),
+        (3, 6, 4, [], ["stem", "main", "shortcut"]),
+        (3, 2, 4, [], []),
+        (8, 6, 4, [], []),
+        (3, 6, 3, [], []),
+        (3, 6, 4, ["cpu_steps"], []),
     ],
-    ids=["an image", "too dear", "no image", "no CPU"],
+    ids=["an image", "too dear", "no image", "few samples", "no CPU"],
 )
-def test_qdq_keeps_the_first_features_of_an_image_in_float(channels, blocks, without, raised):
-    model, data = residual_network(channels, blocks), [{"x": normal(1, channels, 8, 8)}]
+def test_qdq_keeps_an_images_first_features_in_float(channels, blocks, count, without, raised):
+    model, data = residual_network(channels, blocks), [{"x": normal(1, channels, 8, 8)}] * count
     result = annotate_model(model, load_target("qdq", without=without), data=data)
     names = ["stem", "main", "last", "shortcut", "sum", "r1"]
     assert [name for name in names if result.plan.precision(name) != "int8"] == raised
@@ -162,5 +163,5 @@ def test_only_the_patches_of_a_vision_transformer_stay_float():
         gain=normal(16),
         w=normal(16, 256),
     )
-    plan = annotate_model(model, "qdq", data=[{"x": normal(1, 3, 8, 8)}]).plan
+    plan = annotate_model(model, "qdq", data=[{"x": normal(1, 3, 8, 8)}] * 4).plan
     assert [plan.precision(name) for name in ("stem", "y")] == ["float32", "int8"]
