@@ -32,6 +32,8 @@ def with_integer_io(model: Model) -> Model:
         if (maker := tensor.producer) and maker.op == "DequantizeLinear" and tensor.is_activation:
             grids[tensor.name] = _grid_of(maker)
             _put_behind(rewrite, index, "Identity", [maker.inputs[0].name], maker.inputs[0].type)
+            if all(reader is graph.main.exit for reader in tensor.readers):
+                rewrite.remove(maker)
     rewrite.edits.metadata[IO_KEY] = json.dumps(grids)
     return rewrite.finish()
 
@@ -58,6 +60,8 @@ def with_float_io(graph: Graph) -> Graph:
             rewrite.retype(tensor.name, TensorProto.FLOAT)
         else:
             index = graph.main.outputs.index(tensor)
+            if (maker := tensor.producer) and maker.op == "Identity":  # so that the pair is whole
+                rewrite.bypass(maker)
             _put_behind(rewrite, index, "DequantizeLinear", inputs, FLOAT32)
     rewrite.edits.metadata[IO_KEY] = ""
     return index_model(rewrite.finish())

@@ -54,6 +54,8 @@ def test_a_program_can_feed_and_read_integers_by_the_printed_grids(afe, target):
     [grids] = [json.loads(e.value) for e in model.metadata_props if e.key == "afe.io_grids"]
     x, y = grids["x"], grids["y"]
     assert f"scale {x['scale']:.9g}" in printed
+    read = {name for node in model.graph.node for name in node.input}
+    assert {node.output[0] for node in model.graph.node} - read == {"y"}
     integers = np.rint(DATA[0]["x"] / x["scale"] + x["zero_point"]).astype(x["type"])
     [given], [exact] = run(model, {"x": integers}), run(mlp(), DATA[0])
     assert given.dtype == y["type"]
