@@ -67,6 +67,11 @@ def check_agreement(model, result, samples):
 
 @given(model=models(), target=target_files(), data=st.data())
 def test_any_graph_runs_as_it_was_simulated(model, target, data):
+    # Where a result is never read, onnxruntime 1.18 is wrong from its second run on.
+    assume(
+        ORT_VERSION >= (1, 19)
+        or all(node.output.uses for node in load_graph(model).nodes if node.outputs)
+    )
     check_agreement(model, annotate(model, target, ROWS, data), ROWS)
 
 

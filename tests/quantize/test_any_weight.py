@@ -174,6 +174,7 @@ def test_a_declared_shape_that_a_later_opset_contradicts():
     assert run(output, SAMPLES[0])[0].shape == (8, 96, 1)
 
 
+@pytest.mark.skipif(ORT_VERSION < (1, 19), reason="it cannot load the original")
 @pytest.mark.parametrize("target", ["fp16", "qdq"])
 def test_a_search_operator_finds_its_decoders_names(target):
     model = parse(

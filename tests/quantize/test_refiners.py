@@ -15,7 +15,7 @@ from afe_onnx.quantize import refiners
 from afe_onnx.quantize.matrices import OnGrid
 from afe_onnx.quantize.refiners.gptq import Feedback
 from afe_onnx.targets import load_target
-from tests.helpers import mlp, normal, parse, run
+from tests.helpers import mlp, needs_ort_1_19, normal, parse, run
 
 STEPS = load_target("qdq").learning_steps
 
@@ -181,6 +181,7 @@ def test_the_cholesky_factor_in_place():
     )
 
 
+@needs_ort_1_19
 def test_eight_bits_go_where_the_output_gains_most():
     """The three products lose alike, but the result hardly depends on two of them."""
     text = """g (float[64,64] x) => (float[64,64] features) { a = MatMul(x, u) b = MatMul(x, v)

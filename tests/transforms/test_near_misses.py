@@ -87,7 +87,11 @@ def test_the_float_result_stays(model):
     ("node", "size"),
     [
         ('Resize<mode = "linear">(x, , scales)', 448),
-        ("MaxPool<kernel_shape = [3], strides = [3], pads = [2, 2], ceil_mode = 1>(x)", 214),
+        pytest.param(
+            "MaxPool<kernel_shape = [3], strides = [3], pads = [2, 2], ceil_mode = 1>(x)",
+            214,
+            marks=pytest.mark.skipif(ORT_VERSION < (1, 19), reason="it adds a window of padding"),
+        ),
     ],
 )
 def test_fixed_shapes_keep_the_sizes_that_are_really_computed(node, size):
