@@ -211,4 +211,7 @@ class Wire:
             return [*pieces, self.read(kept, end)]
 
         self._external = -1
-        return visit("model", 0, self._size, 0)
+        try:
+            return visit("model", 0, self._size, 0)
+        finally:
+            del visit  # it refers to itself, and would hold the model until a rare collection
