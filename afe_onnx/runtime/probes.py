@@ -16,6 +16,7 @@ from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array, Extent
+from afe_onnx.runtime.heap import trim_heap
 from afe_onnx.runtime.metrics import Outputs
 from afe_onnx.runtime.noise import with_fixed_noise
 from afe_onnx.runtime.pieces import Piece, pieces, weight_bytes
@@ -80,6 +81,7 @@ def observe(
         for tensor in piece.taps:
             fed = by_tensor.pop(tensor)
             yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
+        trim_heap()
 
 
 def _through(session: Session, piece: Piece, states: Iterable[Feeds], room: int) -> Iterator[Feeds]:
