@@ -187,7 +187,10 @@ class Wire:
     ) -> list[Piece]:
         """The model in pieces, with `replace(start, end)` for each large or external tensor."""
 
-        def visit(message: str, start: int, end: int, graphs: int) -> list[Piece]:
+        # It is given itself: a closure would be a cycle, and hold the model until a collection.
+        def visit(
+            again: Callable[..., list[Piece]], message: str, start: int, end: int, graphs: int
+        ) -> list[Piece]:
             if message == "tensor":
                 return replace(start, end)
             graphs += message == "graph"
@@ -200,7 +203,7 @@ class Wire:
                 child = paths.get(field_tag)
                 if child and (stop - payload >= large or _EXTERNAL in self.read(payload, stop)):
                     pieces.append(self.read(kept, field_start))
-                    inner = visit(child, payload, stop, graphs)
+                    inner = again(again, child, payload, stop, graphs)
                     pieces += [header(field_tag, length_of(inner)), *inner]
                     kept = stop
                 start, skipped = self._skip_plain(stop, end, large)
@@ -211,7 +214,4 @@ class Wire:
             return [*pieces, self.read(kept, end)]
 
         self._external = -1
-        try:
-            return visit("model", 0, self._size, 0)
-        finally:
-            del visit  # it refers to itself, and would hold the model until a rare collection
+        return visit(visit, "model", 0, self._size, 0)
