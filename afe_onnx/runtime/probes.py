@@ -29,6 +29,7 @@ from afe_onnx.runtime.spool import Spool
 from afe_onnx.runtime.subgraphs import unpacked_values
 
 _SIZED_ROWS, _TYPICAL_ROWS, _EXTREME_ROWS = 1024, 128, 64
+_WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
 
 
 class Probe(ABC):
@@ -81,7 +82,8 @@ def observe(
         for tensor in piece.taps:
             fed = by_tensor.pop(tensor)
             yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
-        trim_heap()
+        if graph.fact(weight_bytes) > _WORTH_TRIMMING:
+            trim_heap()
 
 
 def _through(session: Session, piece: Piece, states: Iterable[Feeds], room: int) -> Iterator[Feeds]:
