@@ -57,6 +57,7 @@ def legalize(plan: Plan, target: Target) -> None:
         plan.barriers += [*_separated_results(plan, is_typed), *_separated_inputs(plan, target)]
         plan.own_pairs = list(_unshared_pairs(plan))
         plan.grids = _moved_results(plan, target, is_typed) | plan.grids
+        plan.barriers += _moved_into_subgraphs(plan, target)
 
 
 def _round_before_clips(plan: Plan, slack: float) -> None:
@@ -245,6 +246,19 @@ def _moved_results(plan: Plan, target: Target, is_typed: bool) -> dict[Place, Gr
                 ):
                     found[result] = grid
     return found
+
+
+def _moved_into_subgraphs(plan: Plan, target: Target) -> Iterator[Tensor]:
+    """The rounded results of layout operators that a subgraph reads.
+
+    onnxruntime drops such an operator where it does nothing. It then merges the two pairs that
+    meet, and aborts.
+    """
+    for node in plan.graph.nodes_of(*target.operators.layout):
+        for result in node.outputs:
+            is_inner = any(reader.scope is not node.scope for reader in result.readers)
+            if is_inner and result in plan.grids and node.inputs[0].is_activation:
+                yield result
 
 
 def _unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:

@@ -74,3 +74,17 @@ def test_branches_that_share_a_weight_are_refined_and_store_it_once(target, step
         feeds = rows(50, flag)
         want, before, after = (run(m, feeds)[0] for m in (model, plain, result.to_proto()))
         assert np.square(want - before).sum() > gain * np.square(want - after).sum()
+
+
+@pytest.mark.parametrize("idle", ["Identity(m)", "Dropout(m)", "Transpose<perm = [0, 1]>(m)"])
+def test_a_branch_may_read_an_idle_operator_between_two_pairs(idle):
+    """onnxruntime's optimizer would end the process."""
+    text = f"""g (float[8,96] x, bool flag) => (float[8,96] y, float[8,96] z) {{
+        p = MatMul(x, w) m = Tanh(p) z = Add(m, p) i = {idle}
+        y = If(flag) <then_branch = t () => (float[8,96] a) {{ a = MatMul(i, w) }},
+            else_branch = e () => (float[8,96] b) {{ b = Neg(i) }}> }}"""
+    model = parse(text, w=normal(96, 96) / 3)
+    samples = [{"x": normal(8, 96, seed=n), "flag": np.array(n % 2 == 0)} for n in range(4)]
+    target = load_target("qdq", settings=["precisions=[int8,int16]"], plain=True)
+    result = annotate_model(model, target, data=samples)
+    assert result.verdict.grade == "good"
