@@ -230,6 +230,10 @@ def _is_int8(grid: Grid | None) -> bool:
     return grid is not None and grid.element == TensorProto.INT8
 
 
+def _is_read_by_subgraph(tensor: Tensor) -> bool:
+    return any(reader.scope is not tensor.scope for reader in tensor.readers)
+
+
 def _moved_results(plan: Plan, target: Target, is_typed: bool) -> dict[Place, Grid]:
     """The results of layout operators that need the pair that onnxruntime would get wrong."""
     found: dict[Place, Grid] = {}
@@ -241,9 +245,7 @@ def _moved_results(plan: Plan, target: Target, is_typed: bool) -> dict[Place, Gr
             for result in (t for t in node.outputs if t.type == node.inputs[0].type):
                 moved[result] = grid
                 # It aborts where it moves a pair to a tensor that a subgraph reads.
-                if (is_typed and _is_int8(grid)) or any(
-                    r.scope is not node.scope for r in result.readers
-                ):
+                if (is_typed and _is_int8(grid)) or _is_read_by_subgraph(result):
                     found[result] = grid
     return found
 
@@ -255,10 +257,8 @@ def _moved_into_subgraphs(plan: Plan, target: Target) -> Iterator[Tensor]:
     meet, and aborts.
     """
     for node in plan.graph.nodes_of(*target.operators.layout):
-        for result in node.outputs:
-            is_inner = any(reader.scope is not node.scope for reader in result.readers)
-            if is_inner and result in plan.grids and node.inputs[0].is_activation:
-                yield result
+        if node.inputs[0].is_activation:
+            yield from (t for t in node.outputs if t in plan.grids and _is_read_by_subgraph(t))
 
 
 def _unsigned_twins(plan: Plan, target: Target) -> dict[Place, Grid]:
