@@ -186,32 +186,38 @@ class Wire:
         self, replace: Callable[[int, int], list[Piece]], large: int, max_nodes: float = math.inf
     ) -> list[Piece]:
         """The model in pieces, with `replace(start, end)` for each large or external tensor."""
-
-        # It is given itself: a closure would be a cycle, and hold the model until a collection.
-        def visit(
-            again: Callable[..., list[Piece]], message: str, start: int, end: int, graphs: int
-        ) -> list[Piece]:
-            if message == "tensor":
-                return replace(start, end)
-            graphs += message == "graph"
-            if graphs > MAX_NESTING + 1:
-                raise too_deep()
-            paths, kept, nodes = _PATHS[message], start, 0
-            pieces: list[Piece] = []
-            while start < end:
-                field_tag, field_start, payload, stop = self.field(start, end)
-                child = paths.get(field_tag)
-                if child and (stop - payload >= large or _EXTERNAL in self.read(payload, stop)):
-                    pieces.append(self.read(kept, field_start))
-                    inner = again(again, child, payload, stop, graphs)
-                    pieces += [header(field_tag, length_of(inner)), *inner]
-                    kept = stop
-                start, skipped = self._skip_plain(stop, end, large)
-                if node_tag := _NODE_TAGS.get(message):
-                    nodes += (field_tag == node_tag) + skipped.count(node_tag)
-                    if nodes > max_nodes:
-                        raise too_many_nodes()
-            return [*pieces, self.read(kept, end)]
-
         self._external = -1
-        return visit(visit, "model", 0, self._size, 0)
+        return self._splice(replace, large, max_nodes, "model", 0, self._size, 0)
+
+    # A method: a recursive closure would be a cycle, and hold the model until a collection.
+    def _splice(
+        self,
+        replace: Callable[[int, int], list[Piece]],
+        large: int,
+        max_nodes: float,
+        message: str,
+        start: int,
+        end: int,
+        graphs: int,
+    ) -> list[Piece]:
+        if message == "tensor":
+            return replace(start, end)
+        graphs += message == "graph"
+        if graphs > MAX_NESTING + 1:
+            raise too_deep()
+        paths, kept, nodes = _PATHS[message], start, 0
+        pieces: list[Piece] = []
+        while start < end:
+            field_tag, field_start, payload, stop = self.field(start, end)
+            child = paths.get(field_tag)
+            if child and (stop - payload >= large or _EXTERNAL in self.read(payload, stop)):
+                pieces.append(self.read(kept, field_start))
+                inner = self._splice(replace, large, max_nodes, child, payload, stop, graphs)
+                pieces += [header(field_tag, length_of(inner)), *inner]
+                kept = stop
+            start, skipped = self._skip_plain(stop, end, large)
+            if node_tag := _NODE_TAGS.get(message):
+                nodes += (field_tag == node_tag) + skipped.count(node_tag)
+                if nodes > max_nodes:
+                    raise too_many_nodes()
+        return [*pieces, self.read(kept, end)]
