@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -89,6 +90,7 @@ def test_a_metric_from_a_file(afe):
 
 @pytest.mark.parametrize("op", ["RandomNormalLike", "RandomUniformLike", "Bernoulli"])
 def test_both_models_draw_the_same_noise(op):
+    onnxruntime.set_seed(0)  # calibration takes its ranges from onnxruntime's own draws
     text = f"s = Sigmoid(x) n = {op}(s) a = Add(x, n) features = MatMul(a, w)"
     model = parse(f"g (float[16,256] x) => (float[16,8] features) {{ {text} }}", w=NARROW)
     result = annotate_model(model, "qdq", data=SAMPLES)
