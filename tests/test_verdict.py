@@ -90,12 +90,22 @@ def test_a_metric_from_a_file(afe):
 
 @pytest.mark.parametrize("op", ["RandomNormalLike", "RandomUniformLike", "Bernoulli"])
 def test_both_models_draw_the_same_noise(op):
-    onnxruntime.set_seed(0)  # calibration takes its ranges from onnxruntime's own draws
     text = f"s = Sigmoid(x) n = {op}(s) a = Add(x, n) features = MatMul(a, w)"
     model = parse(f"g (float[16,256] x) => (float[16,8] features) {{ {text} }}", w=NARROW)
     result = annotate_model(model, "qdq", data=SAMPLES)
     assert min(result.verdict.score, compare_models(model, result, SAMPLES).worst_sqnr_db) > 30
     assert not nodes(result.to_proto(), op)[0].attribute
+
+
+@pytest.mark.parametrize("settings", [[], ["quantization.percentile=99.9"]])
+def test_calibration_does_not_depend_on_onnxruntimes_seed(settings):
+    text = "n = RandomNormalLike(x) a = Add(x, n) features = MatMul(a, w)"
+    model = parse(f"g (float[16,256] x) => (float[16,8] features) {{ {text} }}", w=NARROW)
+    target, outputs = load_target("qdq", settings=settings), []
+    for seed in (1, 2):
+        onnxruntime.set_seed(seed)
+        outputs.append(annotate_model(model, target, data=SAMPLES).to_proto())
+    assert outputs[0] == outputs[1]
 
 
 def test_outputs_that_prove_nothing():

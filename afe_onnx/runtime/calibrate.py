@@ -22,6 +22,7 @@ from afe_onnx.ir.ports import is_enterable, ports
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import ArrayWeight, Extent
+from afe_onnx.runtime.noise import seed_noise
 from afe_onnx.runtime.samples import Samples
 from afe_onnx.runtime.session import Feeds, Session
 from afe_onnx.runtime.subgraphs import add_result
@@ -76,6 +77,7 @@ class _Probes:
         self.rewrite, self.percentile = rewrite, percentile
         rewrite.drop_holders()
         widen(rewrite)
+        seed_noise(rewrite)
         self.flat = self.constant(TensorProto.INT64, [-1])
         self.nothing = self.constant(TensorProto.FLOAT, [])
         self.zero = self.constant(TensorProto.FLOAT, [0])

@@ -1,6 +1,8 @@
-"""Make a model draw the same noise in every session and every run, so that two can be compared."""
+"""Make a model's random nodes repeatable, so that it can be measured and compared."""
 
 from __future__ import annotations
+
+import zlib
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -15,6 +17,14 @@ _NORMAL, _UNIFORM = ("RandomNormal", "RandomNormalLike"), ("RandomUniform", "Ran
 RANDOM = (*_NORMAL, *_UNIFORM, "Bernoulli", "Multinomial")
 _DRAWS = 65521  # a prime, so that a large tensor does not repeat along an axis
 _LOOKUP_OPSET = 11  # has Range
+
+
+def seed_noise(rewrite: Rewrite) -> None:
+    """Give each random node a seed. Each run then draws new noise, the same in every session."""
+    for node in rewrite.graph.nodes_of(*RANDOM):
+        # Not 0, 1, 2: onnxruntime's streams for small seeds are multiples of each other.
+        seed = float(zlib.crc32(node.name.encode()) >> 8)
+        rewrite.set_attribute(node, helper.make_attribute("seed", seed))
 
 
 def fix_noise(rewrite: Rewrite) -> None:

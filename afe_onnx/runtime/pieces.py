@@ -13,6 +13,7 @@ from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, shapeless_proto
+from afe_onnx.runtime.noise import seed_noise
 from afe_onnx.runtime.subgraphs import Exposer
 
 PIECE_BYTES = 48 << 20  # of weights and of what the taps cost; less for a small model
@@ -85,7 +86,8 @@ def _reads(node: Node) -> Iterator[Tensor]:
 class _Cutter:
     def __init__(self, graph: Graph, taps: Mapping[Tensor, int]) -> None:
         self.taps, main = taps, graph.main
-        self.whole = (rewrite := Rewrite(graph)).finish()
+        seed_noise(rewrite := Rewrite(graph))
+        self.whole = rewrite.finish()
         proto = self.whole.proto.graph
         self.protos = dict(zip(main.nodes, proto.node, strict=True))
         inner = {tensor.name for tensor in taps if tensor.scope is not main}
