@@ -1,6 +1,8 @@
 """The runner: it drives `toolchain.py` in the compiler's own Python."""
 
 import os
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,17 @@ class TpuMlirRunner(Runner):
     environment = "TPU_MLIR_ENV"
     install = "examples/sophgo_plugin/install.sh"
 
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        """Calls a function of `toolchain.py`."""
+        own = self.python().parents[1] / "lib"
+        (lib,) = {path.resolve() for path in own.glob("*/*/tpu_mlir/lib")}
+        libraries = os.pathsep.join(map(str, (own, lib, lib / "capi", lib / "third_party")))
+        return self.start(Path(__file__).with_name("toolchain.py"), LD_LIBRARY_PATH=libraries)
+
     def compile(self) -> None:
         """A product has the precision of the first compiled layer that holds its result."""
-        (lib,) = {p.resolve() for p in self.python().parents[1].glob("lib/*/*/tpu_mlir/lib")}
-        libraries = os.pathsep.join(str(lib / part) for part in ("", "capi", "third_party"))
-        self._call = self.start(Path(__file__).with_name("toolchain.py"), LD_LIBRARY_PATH=libraries)
-        layers = self._call("compile_model", str(self.path.absolute()))
+        layers = self.call("compile_model", str(self.path.absolute()))
         for node in self.graph.nodes_of(*_PRODUCTS):
             result = node.output
             while result.name not in layers and len(result.readers) == 1:
@@ -32,4 +39,4 @@ class TpuMlirRunner(Runner):
 
     def execute(self, feeds: dict[str, Any]) -> list[Any]:
         """Run the simulator."""
-        return self._call("run", feeds)
+        return self.call("run", feeds)
