@@ -36,7 +36,7 @@ ARGUMENTS = {
 FIELDS = {
     afe_onnx.Comparison: """sqnr_db samples outputs overflow layers promote
         default_session_sqnr_db files warnings metric score reached simulated_score
-        default_session_score on time_ratio read_as""",
+        default_session_score on time_ratio read_as is_simulated""",
     afe_onnx.SearchResult: """lines score reached share switches simulations notes weight_bytes
         held_back held_back_score warnings""",
 }

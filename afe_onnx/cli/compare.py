@@ -140,13 +140,15 @@ def _print(result: Comparison, metric: Metric | None) -> None:
         return f"{_decibels(sqnr_db)}, {metric.describe(score)}{note}"
 
     _print_outputs(result.outputs)
-    simulated = worded(result.sqnr_db, result.simulated_score)
-    say(f"in the simulation: {simulated} on {counted(result.samples, 'sample')}")
+    count = f" on {counted(result.samples, 'sample')}"
+    if result.is_simulated:
+        say(f"in the simulation: {worded(result.sqnr_db, result.simulated_score)}{count}")
+        count = ""
     if result.default_session_sqnr_db is not None:
         session = worded(result.default_session_sqnr_db, result.default_session_score)
         say(f"in onnxruntime's default session: {session}")
     if result.on:
-        say(f"on {result.on.runner}: {worded(result.on.sqnr_db, result.on.score)}")
+        say(f"on {result.on.runner}: {worded(result.on.sqnr_db, result.on.score)}{count}")
         _print_toolchain(result.on)
     if result.read_as:
         say(f"boxes reads {result.read_as}")

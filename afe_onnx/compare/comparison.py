@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from afe_onnx.compare.advice import helpful_lines
@@ -67,6 +67,7 @@ class Comparison:
     # Its run time over the original's, in the default session. No two runs give the same.
     time_ratio: float | None = field(default=None, compare=False)
     read_as: str | None = None  # how the metric `boxes` has read the outputs
+    is_simulated: bool = True  # if not, `sqnr_db` and `outputs` are the runner's
 
     @property
     def worst_sqnr_db(self) -> float:
@@ -133,20 +134,21 @@ def compare(
     cases: list[Case] = []
     progress = progress or (lambda label, done, total: None)
     progress("comparing", 0, samples.count)
-    replays = [(Replay(runner.run), scores) for runner, scores in real.values()]
+    replays = {name: Replay(runner.run) for name, (runner, _) in real.items()}
     for count, case in enumerate(errors.run(samples, providers), 1):
         feeds, expected, actual = case
+        for name, run in replays.items():
+            real[name][1].add(expected, given := run(feeds), feeds)
+            actual = actual if output.is_simulated else given
         worst_before = simulated.sqnr_db
         table.add(expected, actual, feeds)
         simulated.add(expected, actual, feeds)
         if count <= _CASES or simulated.sqnr_db < worst_before:  # the first ones, and the worst
             cases[_CASES - 1 :] = [case]
-        for run, scores in replays:
-            scores.add(expected, run(feeds), feeds)
         progress("comparing", count, samples.count)
 
     (simulated.asked or simulated.plain).require_evidence()
-    layers = find_layers(errors)
+    layers = find_layers(errors) if output.is_simulated else []
     result = Comparison(simulated.sqnr_db, samples.count, table.rows(), errors.overflow, layers, [])
     result.files = [str(path) for path in output.files]
     result.warnings = [*output.warnings, *samples.warnings, *notes, *table.warnings]
@@ -168,7 +170,9 @@ def compare(
         )
         result.reached = None if goal is None else metric.reaches(worst, goal) and not ruined
         result.read_as = asked[0].head.wording if asked[0].head else None
-    real, replays = {}, []  # which frees their sessions
+    if not output.is_simulated:
+        return replace(result, is_simulated=False, simulated_score=None)
+    real, replays = {}, {}  # which frees their sessions
     progress("timing both models", 0, 0)
     result.time_ratio = time_ratio(reference, output, cases[0].feeds, providers)
     if proposed := proposals(errors, layers):

@@ -51,6 +51,7 @@ class Annotated:
     plan: Plan  # the one that was written, where that is known; else the one that was read
     files: list[Path]  # that were read from beside the model
     warnings: list[str]
+    is_simulated: bool = True  # False where afe cannot read it, and only a runner can judge it
 
     @property
     def graph(self) -> Graph:
@@ -144,8 +145,9 @@ def read_back(
         return _of_plan(result, written)
     if target.format.is_plugin and is_run:
         unknown = Plan(graph, target.name)
-        warning = f"afe cannot read what {target.name} writes, so only the runner's figures count"
-        return Annotated(Reading(typed_plan(graph, target.name)), target, unknown, [], [warning])
+        warning = f"afe cannot read what {target.name} writes, so all figures are the runner's"
+        floats = Reading(typed_plan(graph, target.name))
+        return Annotated(floats, target, unknown, [], [warning], is_simulated=False)
     if not result and (target.format.suffixes or target.format.is_plugin):
         raise ModelError(_unreadable(target))
     plain = typed_plan(graph, target.name)
@@ -159,7 +161,7 @@ def _unreadable(target: Target) -> str:
     if target.format.is_plugin:
         return (
             f"afe cannot read what {target.name} writes, and so cannot simulate this file;"
-            " give compare_models the Result of annotate_model"
+            " run it with --on, or give compare_models the Result of annotate_model"
         )
     return f"the model's {target.format.suffixes[0]} file is missing; put it beside the model"
 

@@ -101,6 +101,7 @@ def comparison_report(title: str, comparison: Comparison) -> str:
 def _accuracy_figures(comparison: Comparison) -> Iterator[Figure]:
     """A card for each way in which the model ran: by the metric asked for, and by its SQNR."""
     runs = [("in the simulation", comparison.sqnr_db, comparison.simulated_score)]
+    runs = runs if comparison.is_simulated else []
     if (session := comparison.default_session_sqnr_db) is not None:
         runs.append(("in onnxruntime's default session", session, comparison.default_session_score))
     if on := comparison.on:

@@ -1,6 +1,11 @@
+import json
 from dataclasses import replace
+from importlib import metadata
 from importlib.metadata import EntryPoint
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 from onnxruntime import InferenceSession
 
@@ -86,14 +91,33 @@ class Scaling(Blind):
         return [output * percent / 100 for output in super().execute(feeds)]
 
 
+BINARY = Target("own", ("int8", "int16"), lambda rewrite, plan, target: {".bin": bytes([90])})
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_runner_gets_a_plugins_binary_file(is_saved, tmp_path):
-    target = Target("own", ("int8", "int16"), lambda rewrite, plan, target: {".bin": bytes([90])})
-    result = annotate_model(mlp(), target)
+    result = annotate_model(mlp(), BINARY)
     annotated = result.save(tmp_path / "out.onnx")[0] if is_saved else result
-    found = compare_models(mlp(), annotated, sample(mlp()), target=target, on=Scaling).on
+    found = compare_models(mlp(), annotated, sample(mlp()), target=BINARY, on=Scaling).on
     assert (found.runner, found.mismatches) == ("Scaling", [])
     assert found.sqnr_db == pytest.approx(20, abs=0.01)
+
+
+def test_a_file_that_afe_cannot_read_has_the_runners_figures_alone(afe, monkeypatch):
+    for module, name in (registry, "Scaling"), (metadata, "BINARY"):
+        entry = EntryPoint("own", f"{__name__}:{name}", "")
+        monkeypatch.setattr(module, "entry_points", lambda group, entry=entry: [entry])
+    onnx.save(mlp(), "in.onnx")
+    np.savez("x.npz", **sample(mlp()))
+    annotate_model("in.onnx", BINARY).save("out.onnx")
+    line = "compare in.onnx out.onnx -d x.npz -t own"
+    assert "run it with --on" in afe(line, code=1)
+    printed = afe(f"{line} --on own --html page.html")
+    assert "on own: 20.0 dB on 1 sample" in printed
+    assert "in the simulation" not in printed + Path("page.html").read_text()
+    found = json.loads(afe(f"{line} --on own --json"))
+    assert found["sqnr_db"] == found["outputs"][0]["sqnr_db"] == pytest.approx(20, abs=0.01)
+    assert (found["is_simulated"], found["layers"], found["time_ratio"]) == (False, [], None)
 
 
 def test_a_file_does_not_take_the_runner_of_the_target_that_it_extends(tmp_path):
