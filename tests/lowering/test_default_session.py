@@ -168,6 +168,17 @@ def test_a_line_cannot_put_masked_scores_on_a_grid():
     assert np.abs(run(result.to_proto(), feeds)[0] - run(model, feeds)[0]).max() < 0.1
 
 
+@pytest.mark.parametrize(("fill", "expected"), [(-1e4, "float16"), (-1e9, "float32")])
+def test_masked_scores_take_a_16_bit_float_that_holds_them(fill, expected):
+    text = """g (float[8,8] x) => (float[8,8] y) { s = MatMul(x, w) a = Add(s, mask)
+        p = Softmax(a) y = MatMul(p, x) }"""
+    model = parse(text, w=normal(8, 8), mask=np.triu(np.full((8, 8), fill, "f"), 1))
+    lines, feeds = ["a float16", "p float16"], {"x": normal(8, 8, scale=1)}
+    result = annotate_model(model, "tensorrt", lines, [feeds])
+    assert [result.plan.precision(name) for name in "ap"] == [expected] * 2
+    assert np.abs(run(result.to_proto(), feeds)[0] - run(model, feeds)[0]).max() < 0.1
+
+
 def test_a_float_bias_does_not_overflow_where_the_session_rounds_it():
     model = parse(
         "g (float[1,4,4,4] x) => (float[1,4,4,4] y) { c = Conv(x, w, b) y = Relu(c) }",

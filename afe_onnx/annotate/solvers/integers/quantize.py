@@ -22,7 +22,7 @@ from afe_onnx.annotate.solvers.resolver import PinResolver
 from afe_onnx.frontend.mct import activation_holders
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node, Tensor
-from afe_onnx.ir.plan import Choice, Constraints, Pin, Plan, Rank, Subject, Switch
+from afe_onnx.ir.plan import Choice, Constraints, Pin, Plan, Rank, Subject, Switch, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.targets.target import Target
 from afe_onnx.transforms.estimate_ranges import EstimatedRanges
@@ -110,8 +110,7 @@ class QuantizeSolver:
             if key not in resolver.winners:
                 resolver.add([key], self._default(layer, on_integers, choices))
             winner = resolver.winners[key]
-            is_settled = winner.rank is Rank.RULE and winner.precision is Precision.FLOAT32
-            if not is_settled and (fault := self._unmeasured.get(layer)):
+            if not self._is_settled(layer, winner) and (fault := self._unmeasured.get(layer)):
                 asked = self.target.fit(winner.precision, layer.op)
                 extent = (self.graph.ranges or {}).get(layer.sites[0].name)
                 is_sound = extent is None or extent.finite
@@ -135,6 +134,15 @@ class QuantizeSolver:
             if tensor not in self.all.by_site and tensor.producer in self.constraints.limits:
                 resolver.restrict(tensor, self.constraints.limits[tensor.producer])
         return choices, stored
+
+    def _is_settled(self, layer: Layer, winner: Choice) -> bool:
+        """Whether a pin has put a layer in a float that holds its values, so it needs no grid."""
+        if not winner.precision.is_half:
+            return winner.rank is Rank.RULE and winner.precision is Precision.FLOAT32
+        tensors = (*map(tensor_at, layer.operands), *layer.sites)
+        extents = filter(None, ((self.graph.ranges or {}).get(t.name) for t in tensors))
+        is_pinned = winner.rank in (Rank.RULE, Rank.USER)
+        return is_pinned and all(extent.peak <= winner.precision.largest for extent in extents)
 
     @cached_property
     def _unmeasured(self) -> dict[Layer, str]:
