@@ -24,7 +24,9 @@ class TpuMlirRunner(Runner):
         own = self.python().parents[1] / "lib"
         (lib,) = {path.resolve() for path in own.glob("*/*/tpu_mlir/lib")}
         libraries = os.pathsep.join(map(str, (own, lib, lib / "capi", lib / "third_party")))
-        return self.start(Path(__file__).with_name("toolchain.py"), LD_LIBRARY_PATH=libraries)
+        script = Path(__file__).with_name("toolchain.py")
+        # With its own choice of threads, its calibration takes three times as long on two cores.
+        return self.start(script, LD_LIBRARY_PATH=libraries, OMP_NUM_THREADS="1")
 
     def compile(self) -> None:
         """A product has the precision of the first compiled layer that holds its result."""
