@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from afe_sophgo import TARGET, TpuMlirRunner
+from onnx import numpy_helper, parser
 
 from afe_onnx import annotate_model, check_target, compare_models
 
@@ -29,3 +31,20 @@ def test_the_chips_simulator_gives_a_good_result(output):
 
 def test_the_kit_sees_the_compiler_obey():
     assert "TpuMlirRunner obeys the list (residual)" in check_target(TARGET)
+
+
+def test_token_ids_and_an_attention_mask_are_not_rounded():
+    model = parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (int64[1,8] ids, int64[1,8] mask) => (float[1,8,16] y)
+        <float one = {1}, float fill = {-1e9}, int64[1] axis = {1}> {
+            x = Gather(table, ids)  keys = Transpose<perm=[0,2,1]>(x)  scores = MatMul(x, keys)
+            row = Unsqueeze(mask, axis)  kept = Cast<to=1>(row)  padding = Sub(one, kept)
+            bias = Mul(padding, fill)  masked = Add(scores, bias)  p = Softmax(masked)
+            y = MatMul(p, x) }""")
+    random = np.random.default_rng(0)
+    table = random.normal(0, 0.4, (1000, 16)).astype(np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    mask = np.array([[1] * 5 + [0] * 3])
+    samples = [{"ids": random.integers(1000, size=(1, 8)), "mask": mask} for _ in range(8)]
+    result = annotate_model(model, TARGET, data=samples)
+    assert compare_models(model, result, samples, on=TpuMlirRunner).on.sqnr_db > 20

@@ -11,19 +11,22 @@ def write_tables(rewrite: Rewrite, plan: Plan, target: Target) -> dict[str, str]
     for operand, weight in plan.weights.items():
         rewrite.give_weight(operand, weight)
     final_name = rewrite.final_namer()
-    ranges, halves = {}, {}
+    ranges, floats = {}, {}
     for tensor in plan.graph.tensors.values():
         node = tensor.producer
-        if tensor.is_activation and not (node and node.op.startswith("mct_quantizers.")):
+        if not tensor.is_static and not (node and node.op.startswith("mct_quantizers.")):
             name = final_name(tensor.name) + (f"_{node.op}" if node else "")
             if len(name.split()) > 1:
                 raise ValueError(f"{tensor.name!r} holds a space, which would split its row")
-            ranges[name] = _range(plan, tensor)
-            if node and plan.precision(node.name) is Precision.FLOAT16:
-                halves[name] = "F16"
+            # The compiler holds integers as floats, so they need a row, and must not be rounded.
+            ranges[name] = _range(plan, tensor) if tensor.is_activation else "1 -1 1"
+            if node and (not tensor.is_activation or node.op == "Cast"):
+                floats[name] = "F32"
+            elif node and plan.precision(node.name) is Precision.FLOAT16:
+                floats[name] = "F16"
     return {
         CALIBRATION: "".join(f"{name} {row}\n" for name, row in ranges.items() if row),
-        QUANTIZE: "".join(f"{name} {row}\n" for name, row in halves.items()),
+        QUANTIZE: "".join(f"{name} {row}\n" for name, row in floats.items()),
     }
 
 

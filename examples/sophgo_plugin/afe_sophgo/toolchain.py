@@ -13,7 +13,7 @@ import onnx
 import tpu_mlir
 
 _TOOLS = Path(tpu_mlir.__file__).parent / "python/tools"
-_PRODUCTS = ("Conv2D", "Conv3D", "Deconv", "Deconv3D", "MatMul")
+_PRODUCTS = ("Attention", "Conv2D", "Conv3D", "Deconv", "Deconv3D", "MatMul")
 _model = {}
 
 
