@@ -10,7 +10,10 @@ from PIL import Image
 
 from afe_onnx import DataError, Images, annotate_model, compare_models
 from afe_onnx.frontend import load_graph
+from afe_onnx.runtime.probes import outputs_of
 from afe_onnx.runtime.samples import Samples
+from afe_onnx.runtime.split import Runs, Split
+from afe_onnx.runtime.spool import Spool
 from afe_onnx.targets import load_target
 from tests.helpers import mlp, needs_ort_1_19, nodes, normal, parse
 
@@ -106,6 +109,15 @@ def test_calibration_does_not_depend_on_onnxruntimes_seed(settings):
         onnxruntime.set_seed(seed)
         outputs.append(annotate_model(model, target, data=SAMPLES).to_proto())
     assert outputs[0] == outputs[1]
+
+
+def test_a_model_run_in_pieces_draws_the_same_noise_under_another_name():
+    text = "g (float[16,256] x) => (float[16,256] y) {{ {0} = RandomNormalLike(x) y = Neg({0}) }}"
+    # At this opset the draws cannot be stored, so both models depend on one seed.
+    graphs = [load_graph(parse(text.format(name), opset=10)) for name in ("one", "other")]
+    runs = Runs(feeds := Spool(SAMPLES), Split.of_samples(feeds), (), None)
+    one, other = ([outputs["y"] for outputs in outputs_of(graph, runs)] for graph in graphs)
+    np.testing.assert_array_equal(one, other)
 
 
 def test_outputs_that_prove_nothing():

@@ -20,8 +20,8 @@ _LOOKUP_OPSET = 11  # has Range
 
 
 def seed_noise(rewrite: Rewrite) -> None:
-    """Give each random node a seed. Each run then draws new noise, the same in every session."""
-    for node in rewrite.graph.nodes_of(*RANDOM):
+    """Seed each random node that has no seed. Runs then differ, but alike in every session."""
+    for node in (n for n in rewrite.graph.nodes_of(*RANDOM) if n.attribute("seed") is None):
         # Not 0, 1, 2: onnxruntime's streams for small seeds are multiples of each other.
         seed = float(zlib.crc32(node.name.encode()) >> 8)
         rewrite.set_attribute(node, helper.make_attribute("seed", seed))
