@@ -110,7 +110,7 @@ class QuantizeSolver:
             if key not in resolver.winners:
                 resolver.add([key], self._default(layer, on_integers, choices))
             winner = resolver.winners[key]
-            if not self._is_settled(layer, winner) and (fault := self._unmeasured.get(layer)):
+            if (fault := self._unmeasured.get(layer)) and not self._is_settled(layer, winner):
                 asked = self.target.fit(winner.precision, layer.op)
                 extent = (self.graph.ranges or {}).get(layer.sites[0].name)
                 is_sound = extent is None or extent.finite
