@@ -134,11 +134,11 @@ def compare(
     cases: list[Case] = []
     progress = progress or (lambda label, done, total: None)
     progress("comparing", 0, samples.count)
-    replays = {name: Replay(runner.run) for name, (runner, _) in real.items()}
+    replays = [(Replay(runner.run), scores) for runner, scores in real.values()]
     for count, case in enumerate(errors.run(samples, providers), 1):
         feeds, expected, actual = case
-        for name, run in replays.items():
-            real[name][1].add(expected, given := run(feeds), feeds)
+        for run, scores in replays:
+            scores.add(expected, given := run(feeds), feeds)
             actual = actual if output.is_simulated else given
         worst_before = simulated.sqnr_db
         table.add(expected, actual, feeds)
@@ -172,7 +172,7 @@ def compare(
         result.read_as = asked[0].head.wording if asked[0].head else None
     if not output.is_simulated:
         return replace(result, is_simulated=False, simulated_score=None)
-    real, replays = {}, {}  # which frees their sessions
+    real, replays = {}, []  # which frees their sessions
     progress("timing both models", 0, 0)
     result.time_ratio = time_ratio(reference, output, cases[0].feeds, providers)
     if proposed := proposals(errors, layers):
