@@ -172,14 +172,15 @@ class Linear(NamedTuple):
 
         `weight` stands in for the stored one, and is read in parts.
         """
-        weight, rows = weight or self.view.weight, rows.astype(np.float64)
-        width = weight.size // weight.shape[0]
+        weight = weight or self.view.weight
+        width, inner = weight.size // weight.shape[0], weight.shape[1:]
         blocks = (
-            (start // width, weight.read(start, stop).astype("f").reshape(-1, *weight.shape[1:]))
+            (start // width, np.asarray(weight.read(start, stop), "f").reshape(-1, *inner))
             for start, stop in weight.spans(width)
         )
         if self.is_conv:
-            sums = np.concatenate([b.reshape(*b.shape[:2], -1).sum(2, float) for _, b in blocks])
+            windows = (block.reshape(*block.shape[:2], -1) for _, block in blocks)
+            sums = np.concatenate([np.einsum("oiw->oi", each) for each in windows])
             by_group = sums.reshape(self.groups, -1, sums.shape[1])
             results = np.einsum("pgi,goi->pgo", rows.reshape(len(rows), self.groups, -1), by_group)
             return np.asarray(results).reshape(len(rows), -1)

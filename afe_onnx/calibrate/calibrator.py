@@ -31,16 +31,11 @@ from afe_onnx.errors import DataError, ModelError
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.runtime.execute.noise import RANDOM
-from afe_onnx.runtime.execute.probes import (
-    ObservedOutputs,
-    Probe,
-    Range,
-    RowSizes,
-    observe,
-    outputs_of,
-)
+from afe_onnx.runtime.execute.outputs import HeldBackOutputs, simulated_outputs
+from afe_onnx.runtime.execute.probes import Probe, Range, RowSizes, observe
 from afe_onnx.runtime.execute.ranges import measure, measure_beside, range_origin
 from afe_onnx.runtime.execute.runs import Runs
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.accuracy import KL, PLAIN_SQNR, Accuracy
 from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.targets.steps import (
@@ -69,34 +64,34 @@ class Holdout:
     def __init__(self, graph: Graph, runs: Runs) -> None:
         self._graph, self.all_runs = graph, runs
         self.runs = runs.only(runs.split.held_back or runs.split.fitted[:1])
-        self._expected: ObservedOutputs | None = None
+        self._expected: HeldBackOutputs | None = None
 
     def probes_for(self, graph: Graph) -> Sequence[Probe]:
         """Probes with which a run of an equivalent model spares a run of the float one."""
         is_exact = not any(graph.nodes_of(*RANDOM)) and not graph.fact(has_halves)
-        if not is_exact or self.all_runs.has_states or not self.all_runs.split.held_back:
+        if not is_exact or self.all_runs.has_states:
             return []
-        self._expected = ObservedOutputs(graph, self.all_runs, only_held_back=True)
+        self._expected = HeldBackOutputs(graph, self.all_runs)
         return self._expected.probes
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         if self._expected is None:
-            return Evaluator.of(self._graph, self.runs, is_strict=False)
+            return Evaluator.of(self._graph, self.runs, Fusion.FAST)
         return Evaluator(self._graph.fact(output_traits), self.runs.spooled(), self._expected)
 
     @cached_property
     def _few(self) -> Evaluator:
         few = self.runs.only(self.runs.split.fitted[:_CHECKED_SAMPLES])
-        return Evaluator.of(self._graph, few, is_strict=False)
+        return Evaluator.of(self._graph, few, Fusion.FAST)
 
     def score(self, graph: Graph, target: Target) -> Accuracy:
         """The accuracy of a model with Q/DQ nodes.
 
         onnxruntime's integer kernels are faster, but could saturate on another device's weights.
         """
-        evaluator = self._evaluator
-        return evaluator.score(outputs_of(graph, evaluator.runs, is_strict=not target.bounds_pairs))
+        evaluator, fusion = self._evaluator, Fusion.FAST if target.bounds_pairs else Fusion.NONE
+        return evaluator.score(simulated_outputs(graph, evaluator.runs, fusion))
 
     def change_in(self, graph: Graph) -> str | None:
         """By how much a transformed float model differs, in words; None if it is the same."""
@@ -104,7 +99,7 @@ class Holdout:
         evaluator = self._few if self._expected is None else self._evaluator
         runs = evaluator.runs.only(range(min(len(self.runs), _CHECKED_SAMPLES)))
         try:
-            accuracy = evaluator.score(outputs_of(graph, runs, is_strict=False), _POOLED_PLAIN)
+            accuracy = evaluator.score(simulated_outputs(graph, runs, Fusion.FAST), _POOLED_PLAIN)
         except (ModelError, DataError) as error:
             return str(error)
         least = _SAME_DB_IN_HALVES if self._graph.fact(has_halves) else _SAME_DB
@@ -224,12 +219,14 @@ class Calibrator:
             offers.append(_Offer(unclipped, dict(changed) | self._refiner_counts(unclipped)))
         if steps:
             offers.append(_Offer(self._with_rows_apart(plain), {}, is_plain=True))
-        # No weight is clipped, and each was checked by itself. The verdict mends a poor result.
-        is_sure = not self.target.rounds_activations and len(holdout.runs) >= _ENOUGH_TO_CHECK
-        is_open = runs.split.held_back and not is_sure
-        best, kept, _ = self._best(offers, holdout) if is_open else offers[0]
+        best, kept, _ = self._best(offers, holdout) if self._scores_offers(holdout) else offers[0]
         dropped = tuple(step for step in steps if step not in kept)
         return replace(best, record=Record((*kept.items(),), dropped))
+
+    def _scores_offers(self, holdout: Holdout) -> bool:
+        # No weight is clipped, and each was checked by itself. The verdict mends a poor result.
+        is_sure = not self.target.rounds_activations and len(holdout.runs) >= _ENOUGH_TO_CHECK
+        return bool(holdout.all_runs.split.held_back) and not is_sure
 
     def _best(self, offers: list[_Offer], holdout: Holdout) -> _Offer:
         best = offers[0]
@@ -279,7 +276,8 @@ class Calibrator:
     def _observed(self, state: Calibration, holdout: Holdout, balance: Balance) -> Calibration:
         """Feed the probes, and measure the ranges, if possible in the same run."""
         graph, target, runs = state.graph, self.target, holdout.all_runs
-        probes = [*balance.probes, *holdout.probes_for(graph)]
+        outputs = holdout.probes_for(graph) if self._scores_offers(holdout) else ()
+        probes = [*balance.probes, *outputs]
         is_min_max = target.quantization.percentile is None
         if is_min_max and graph.ranges is None and target.rounds_activations:
             ranges = measure_beside(graph, probes, runs, balance.take)

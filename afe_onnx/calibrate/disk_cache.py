@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -49,21 +50,38 @@ def _filled(items: list[Arrays]) -> DiskCache:
 
 
 class CachedGrid(Grid):
-    """A Grid whose scales and zero points are read when they are asked for."""
+    """A Grid whose scales and zero points are computed on first use, and read when asked for."""
 
-    _disk: DiskCache
-    _index: int
+    _stored: _Deferred
 
-    def __init__(self, disk: DiskCache, scale: Array, zero_point: Array, **fields: int) -> None:
-        vars(self).update(fields, _disk=disk, _index=disk.put(scale, zero_point))
+    def __init__(self, disk: DiskCache, compute: Callable[[], Arrays], **fields: int) -> None:
+        vars(self).update(fields, _stored=_Deferred(disk, compute))
 
     @property
     def scale(self) -> Array:
-        return self._disk[self._index][0]
+        return self._stored.read()[0]
 
     @property
     def zero_point(self) -> Array:
-        return self._disk[self._index][1]
+        return self._stored.read()[1]
+
+
+class _Deferred:
+    """Arrays that go to the disk when they are first read."""
+
+    def __init__(self, disk: DiskCache, source: Callable[[], Arrays] | int) -> None:
+        self._disk, self._source = disk, source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Deferred, (self._disk, self._index())
+
+    def _index(self) -> int:
+        if callable(source := self._source):
+            self._source = source = self._disk.put(*source())
+        return source
+
+    def read(self) -> Arrays:
+        return self._disk[self._index()]
 
 
 class CachedWeight(Weight):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto
@@ -112,16 +113,15 @@ def block_grid(disk: DiskCache, spec: Spec, importance: Array | None = None) -> 
 
     `importance` weighs the error of each input channel in the search for a block's scale.
     """
-    view, bits, scheme, axis, block = (
-        stored_view(spec),
-        spec.bits,
-        spec.scheme,
-        spec.axis or 0,
-        spec.block,
-    )
-    weight, width = view.weight, view.weight.shape[1]
-    low = 0 if scheme == "asymmetric" else -(1 << bits - 1)
-    high, parts = low + (1 << bits) - 1, []
+    low = 0 if spec.scheme == "asymmetric" else -(1 << spec.bits - 1)
+    high = low + (1 << spec.bits) - 1
+    compute = partial(_block_scales, spec, low, high, importance)
+    return CachedGrid(disk, compute, low=low, high=high, axis=spec.axis or 0, block=spec.block)
+
+
+def _block_scales(spec: Spec, low: int, high: int, importance: Array | None) -> Scales:
+    view, axis, block = stored_view(spec), spec.axis or 0, spec.block
+    weight, width, parts = view.weight, view.weight.shape[1], []
     for start, stop in weight.spans(width * (block if axis == 0 else 1)):
         values = weight.read(start, stop).astype(np.float32, copy=False).reshape(-1, width)
         if not np.isfinite(values).all():
@@ -137,7 +137,7 @@ def block_grid(disk: DiskCache, spec: Spec, importance: Array | None = None) -> 
         )
         parts.append([each if axis == 0 else each.T for each in found])
     scale, zero_point = (np.concatenate(each) for each in zip(*parts, strict=True))
-    return CachedGrid(disk, scale, zero_point, low=low, high=high, axis=axis, block=block)
+    return scale, zero_point
 
 
 def _best_scales(blocks: Array, low: int, high: int, weights: Array | None) -> Scales:

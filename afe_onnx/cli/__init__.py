@@ -25,7 +25,7 @@ from afe_onnx.cli.process import (
     clean_up_when_terminated,
     discard_stdout,
     repair_streams,
-    return_large_blocks,
+    share_one_heap,
 )
 from afe_onnx.cli.terminal import complain
 from afe_onnx.errors import AfeError, first_line
@@ -77,7 +77,7 @@ def main() -> None:
     repair_streams()
     clean_up_when_terminated()
     clear_scratch()
-    return_large_blocks()
+    share_one_heap()
     # A graph is millions of long-lived objects. Frequent collections would only waste time on them.
     gc.set_threshold(2_000_000, 50, 100)
     try:

@@ -9,7 +9,7 @@ import platform
 import signal
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # options of mallopt
 
 
 def repair_streams() -> None:
@@ -49,10 +49,12 @@ def clean_up_when_terminated() -> None:
             signal.signal(number, unwind)
 
 
-def return_large_blocks() -> None:
-    """Have glibc give freed tensors back. It would keep those of up to 32 MiB, in every thread."""
+def share_one_heap() -> None:
+    """Have glibc reuse freed tensors. It would keep a heap for each thread, and fill each."""
     if platform.libc_ver()[0] == "glibc":
         import ctypes
 
-        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 8 << 20)
-        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 32 << 20)
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_ARENA_MAX, 1)
+        set_option(_MMAP_THRESHOLD, 32 << 20)  # smaller blocks are reused, without page faults
+        set_option(_TRIM_THRESHOLD, 64 << 20)

@@ -21,9 +21,10 @@ from afe_onnx.frontend.float_model import float_original
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.storage.access import one_run
-from afe_onnx.runtime.execute.probes import default_session
+from afe_onnx.runtime.execute.outputs import default_session
 from afe_onnx.runtime.execute.replay import Replay, Run
 from afe_onnx.runtime.execute.runs import Progress, Runs, Split
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.accuracy import Metric, UserMetric
 from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.runtime.samples import Data, Samples
@@ -66,7 +67,7 @@ class Referee:
         else:
             indices = tuple(sorted((unseen + held_back)[:_SCORED])) or fitted[:_SCORED]
         self._source, original = source, float_original(source)
-        self._evaluator = Evaluator.of(original, runs.only(indices), is_strict=False)
+        self._evaluator = Evaluator.of(original, runs.only(indices), Fusion.FAST)
         self._metric, self._goal = metric or self._evaluator.task_metric(), goal
         self._float = default_session(original)
 

@@ -32,7 +32,7 @@ from afe_onnx.lowering.backend import OutputFiles, backend_of
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.lowering.legalize import widened_weights
-from afe_onnx.runtime.execute.probes import simulated_run
+from afe_onnx.runtime.execute.outputs import simulated_run
 from afe_onnx.runtime.metrics.accuracy import RUINED_DB
 from afe_onnx.runtime.metrics.difference import worst_sqnr
 from afe_onnx.runtime.runners import is_installed, name_of

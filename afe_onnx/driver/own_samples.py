@@ -8,7 +8,7 @@ from afe_onnx.driver.job import Job
 from afe_onnx.driver.reading import graph_of
 from afe_onnx.driver.stages import annotate, calibrate, lower
 from afe_onnx.errors import DataError, ModelError
-from afe_onnx.runtime.execute.probes import default_session
+from afe_onnx.runtime.execute.outputs import default_session
 from afe_onnx.runtime.execute.session import THREADS
 from afe_onnx.runtime.samples import Samples
 from afe_onnx.runtime.samples.generated import TEXTS, Decoder

@@ -30,16 +30,25 @@ from afe_onnx.ir.weight import Ranges
 from afe_onnx.lowering.backend import OutputFiles, Reading, backend_of
 from afe_onnx.lowering.halves import typed_plan
 from afe_onnx.lowering.integer_io import with_float_io
-from afe_onnx.runtime.execute.probes import default_session, outputs_of
+from afe_onnx.runtime.execute.noise import with_fixed_noise
+from afe_onnx.runtime.execute.outputs import (
+    TimedOutputs,
+    default_session,
+    outputs_from,
+    outputs_in_pieces,
+    simulated_outputs,
+)
 from afe_onnx.runtime.execute.ranges import measure
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.simulator import SIMULATION_OPSET, Simulation
-from afe_onnx.runtime.execute.timing import TimedOutputs
+from afe_onnx.runtime.execute.spool import Spool
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.difference import Outputs
 from afe_onnx.targets.registry import load_target
 from afe_onnx.targets.target import Target
 
 _MAX_SIDECAR_BYTES = 1 << 30
+_WHOLE_BYTES = 128 << 20  # of weights, which one session for them all would hold twice
 _NO_ROUNDING = "afe finds no rounding in the annotated model; if it has marks, name their --target"
 # Built-in targets that together cover every format, in the order in which they are tried.
 _ONE_OF_EACH_FORM = (
@@ -80,10 +89,13 @@ class Annotated:
         """Whether it is meant to run in onnxruntime's default session."""
         return is_for_onnxruntime(self.graph, self.target) and not self.reading.roundings
 
-    def outputs(self, source: Graph, runs: Runs) -> dict[Way, Iterable[Outputs]]:
+    def outputs(
+        self, source: Graph, runs: Runs, is_timed: bool = False
+    ) -> dict[Way, Iterable[Outputs]]:
         """Its outputs in each way that counts. It raises if it fails where it is meant to run."""
         ways: dict[Way, Iterable[Outputs]] = {}
-        if self.is_for_onnxruntime and (real := real_outputs(self.graph, source, runs)):
+        real = real_outputs(self.graph, source, runs, is_timed) if self.is_for_onnxruntime else None
+        if real is not None:
             ways["default session"] = real
             if not self._rounds_outside_kernels:
                 return ways | {"simulation": real}
@@ -102,13 +114,13 @@ class Annotated:
         if reading.roundings or reading.marks or reading.plan.limits:
             simulation = self.simulation()
             run, settings = simulation.load(runs.providers), simulation.settings(reading.roundings)
-            ways["simulation"] = TimedOutputs(
-                lambda feeds: run(feeds | settings), runs, "simulating"
+            ways["simulation"] = Spool(
+                outputs_from(lambda feeds: run(feeds | settings), runs, "simulating")
             )
         else:
-            ways["simulation"] = outputs_of(self.graph, runs)
+            ways["simulation"] = Spool(simulated_outputs(self.graph, runs))
         if self.unread:
-            ways["as written"] = outputs_of(self.unread, runs)
+            ways["as written"] = Spool(simulated_outputs(self.unread, runs))
         return ways
 
     def simulation(self, taps: Iterable[Tensor] = ()) -> Simulation:
@@ -142,14 +154,21 @@ def is_for_onnxruntime(graph: Graph, target: Target) -> bool:
     return all(precision_of(t.type) is not Precision.BFLOAT16 for t in graph.tensors.values())
 
 
-def real_outputs(graph: Graph, source: Graph, runs: Runs) -> TimedOutputs | None:
+def real_outputs(
+    graph: Graph, source: Graph, runs: Runs, is_timed: bool = False
+) -> Iterable[Outputs] | None:
     """An output's results in onnxruntime's default session. None if its source fails there too.
 
-    If the output alone fails to load or run, it raises a BrokenOutputError.
+    If the output alone fails to load or run, it raises a BrokenOutputError. Unless it `is_timed`,
+    a large model gets such a session for each piece, so that memory does not grow with it.
     """
 
-    def results(model: Graph) -> TimedOutputs:
-        return TimedOutputs(default_session(model, runs.providers), runs, "running the output")
+    def results(model: Graph) -> Iterable[Outputs]:
+        size = sum(tensor.weight.nbytes for tensor in model.tensors.values() if tensor.weight)
+        if size > _WHOLE_BYTES and not is_timed and not runs.has_states:
+            return Spool(outputs_in_pieces(with_fixed_noise(model), runs, Fusion.DEFAULT))
+        run, label = default_session(model, runs.providers), "running the output"
+        return TimedOutputs(run, runs, label) if is_timed else Spool(outputs_from(run, runs, label))
 
     try:
         return results(graph)

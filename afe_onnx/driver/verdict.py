@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from afe_onnx.analysis.quantized import has_halves
 from afe_onnx.driver.job import Job, Verdict
 from afe_onnx.driver.reading import Annotated, graph_of, is_for_onnxruntime, read_back, real_outputs
 from afe_onnx.errors import AfeError, BrokenOutputError
 from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.runtime.execute.runs import Runs, Split
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.accuracy import Accuracy
 from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.runtime.recording.hook.recorder import LONGEST
@@ -71,10 +73,13 @@ def _checked(job: Job, runs: Runs) -> tuple[Annotated, Accuracy, bool]:
     used = (split.held_back or split.fitted)[-few:]
     if job.options.goal is not None:
         used = split.held_back + split.fitted
+    # Beside the error of a grid, that of sums in another order does not show.
+    is_coarse = job.target.format.has_grids and not source.fact(has_halves)
+    fusion = Fusion.FAST if is_coarse else Fusion.NONE
     for indices in filter(None, (unseen, used)):  # the first may all have empty outputs
-        evaluator = Evaluator.of(float_original(source), runs.only(indices))
+        evaluator = Evaluator.of(float_original(source), runs.only(indices), fusion)
         metric = job.options.metric or evaluator.task_metric()
-        ways = output.outputs(source, evaluator.runs).values()
+        ways = dict.fromkeys(output.outputs(source, evaluator.runs).values())
         scores = (evaluator.score(outputs, metric) for outputs in ways)
         accuracy = max(scores, key=lambda each: each.severity)
         if accuracy.count:

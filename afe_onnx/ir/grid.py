@@ -135,15 +135,12 @@ class Grid:
 
     def dequantize(self, steps: Weight) -> Weight:
         """The float32 values that a weight's integers stand for."""
-
-        def convert(values: Array, start: int) -> Array:
-            scale, zero_point = self._for_each(values.size, start, steps)
-            return np.asarray((values.astype(np.float32) - zero_point) * scale)
-
-        return ConvertedWeight(TensorProto.FLOAT, steps, convert)
+        return _Dequantized(self, steps)
 
     def quantized(self, weight: Weight) -> Weight:
         """The integers that stand for a weight's values."""
+        if isinstance(weight, _Dequantized) and weight.grid is self:
+            return ConvertedWeight(self.element, weight.steps, lambda q, _: q.astype(self.dtype))
 
         def convert(values: Array, start: int) -> Array:
             return self._integers(values, start, weight).astype(self.dtype)
@@ -166,7 +163,8 @@ class Grid:
     def integers(self, values: Array, scale: Array, zero_point: Array) -> Array:
         """The nearest integers, as floats, given the grid's scales in the layout of the values."""
         with np.errstate(over="ignore"):
-            steps = np.nan_to_num(values.astype(np.float32, copy=False) / scale, copy=False)
+            steps = np.asarray(values.astype(np.float32, copy=False) / scale)
+        steps[np.isnan(steps)] = 0
         if self.table is not None:
             nearest = np.abs(steps.clip(-1e6, 1e6)[..., None] - self.table).argmin(axis=-1)
             return np.asarray(self.table[nearest] + zero_point)
@@ -182,6 +180,20 @@ class Grid:
         spread = partial(spread_over, weight.shape, self.axis, self.block, start, count)
         is_centred = not self.block and not zero_point.any()
         return spread(scale), np.zeros((), np.float32) if is_centred else spread(zero_point)
+
+
+class _Dequantized(ConvertedWeight):
+    """It knows its integers, so that they need not be found again."""
+
+    __slots__ = ("grid", "steps")
+
+    def __init__(self, grid: Grid, steps: Weight) -> None:
+        def convert(values: Array, start: int) -> Array:
+            scale, zero_point = grid._for_each(values.size, start, steps)
+            return np.asarray((values.astype(np.float32) - zero_point) * scale)
+
+        super().__init__(TensorProto.FLOAT, steps, convert)
+        self.grid, self.steps = grid, steps
 
 
 def spread_over(

@@ -339,8 +339,8 @@ def _padded(width: int, block: int) -> int:
 def _bytes(layer: Linear, grid: Grid, steps: Array, columns: int) -> Array:
     """Rows of unsigned integers, filled up to so many. Two of 4 bits share a byte."""
     steps, bits = _by_rows(layer, steps), grid.storage_bits
-    rows = np.zeros((len(steps), columns), np.uint8)
+    rows = np.zeros_like(steps, np.uint8, shape=(len(steps), columns))  # transposed last of all
     rows[:, : steps.shape[1]] = steps
     if grid.low < 0:
         rows += 1 << bits - 1  # it wraps around
-    return rows if bits == 8 else rows[:, ::2] | rows[:, 1::2] << 4
+    return rows if bits == 8 else rows[:, ::2] | rows[:, 1::2] * 16

@@ -11,7 +11,7 @@ from PIL import Image
 
 from afe_onnx import DataError, Images, TargetError, annotate_model, compare_models
 from afe_onnx.frontend import load_graph
-from afe_onnx.runtime.execute.probes import outputs_of
+from afe_onnx.runtime.execute.outputs import simulated_outputs
 from afe_onnx.runtime.execute.runs import Runs, Split
 from afe_onnx.runtime.execute.spool import Spool
 from afe_onnx.runtime.samples import Samples
@@ -115,7 +115,7 @@ def test_a_model_run_in_pieces_draws_the_same_noise_under_another_name():
     # At this opset the draws cannot be stored, so both models depend on one seed.
     graphs = [load_graph(parse(text.format(name), opset=10)) for name in ("one", "other")]
     runs = Runs(feeds := Spool(SAMPLES), Split.of_samples(feeds), (), None)
-    one, other = ([outputs["y"] for outputs in outputs_of(graph, runs)] for graph in graphs)
+    one, other = ([outputs["y"] for outputs in simulated_outputs(graph, runs)] for graph in graphs)
     np.testing.assert_array_equal(one, other)
 
 

@@ -25,7 +25,8 @@ from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import element_of
-from afe_onnx.runtime.execute.probes import outputs_of
+from afe_onnx.runtime.execute.outputs import simulated_outputs
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.evaluator import Evaluator
 
 _MOST_TESTS = 24
@@ -57,7 +58,7 @@ def _losses(study: Study) -> dict[str, float]:
         feeds | {steps: np.where(np.isin(names, g), sizes, _QUIET * sizes)} for g in [[], *groups]
     ]
     runs = replace(study.runs.of(tests), are_linked=False)
-    outputs = iter(outputs_of(index_model(model), runs, is_strict=False))
+    outputs = simulated_outputs(index_model(model), runs, Fusion.FAST)
     quiet = Evaluator(graph.fact(output_traits), study.runs.of([feeds]), [next(outputs)])
     losses: dict[str, float] = {}
     for group, noisy in zip(groups, outputs, strict=True):

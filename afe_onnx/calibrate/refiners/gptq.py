@@ -45,6 +45,8 @@ def gptq(study: Study) -> None:
     for node in matrices:
         readers.setdefault(study.plan.specs[node, 1], []).append(node)
     alike: dict[object, list[_Weight]] = {}  # those that meet the same rows
+    # Beside 4-bit weights, the error of 8-bit ones is too small to repay the time.
+    most_bits = min([8, *(spec.bits for spec in readers if spec.precision.needs_blocks)])
     for spec, nodes in readers.items():
         matrix = matrices[nodes[0]]
         # A product that reads it the other way round would need a second copy.
@@ -54,7 +56,8 @@ def gptq(study: Study) -> None:
             x and x.slot == 1 and (x.stored_axes.inputs == 1) == matrix.is_transposed
             for x in layers
         )
-        if is_alike and matrix.is_plain and matrix.inputs <= _MOST_INPUTS and spec.bits <= 8:
+        fits = matrix.is_plain and matrix.inputs <= _MOST_INPUTS
+        if is_alike and fits and spec.bits <= most_bits:
             key = frozenset(node.inputs[0] for node in nodes), matrix.axis, matrix.inputs
             alike.setdefault(key, []).append(_Weight(nodes, matrix, spec))
     for weights in alike.values():
@@ -106,7 +109,7 @@ def _rounded(
         laid_out = matrix.on(values, own or grid)
         steps = factor.round(laid_out, bool(weight.spec.pairings))
         error = laid_out.error(rows.held_back, steps)
-        nearest = matrix.on(values, grid).error(rows.held_back)
+        nearest = laid_out.error(rows.held_back)
         refined = None
         if error.relative < nearest.relative:
             refined = RefinedWeight(CachedWeight(study.disk, matrix.as_stored(steps)), own)

@@ -13,7 +13,6 @@ from afe_onnx.driver.compare.outputs import OutputFigures, OutputTable, Scores
 from afe_onnx.driver.compare.toolchain import (
     ToolchainFigures,
     open_runner,
-    ratio_of_runs,
     time_ratio,
     toolchain_figures,
 )
@@ -27,9 +26,10 @@ from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.graph import Graph
+from afe_onnx.runtime.execute.outputs import outputs_from
 from afe_onnx.runtime.execute.pieces import weight_bytes
 from afe_onnx.runtime.execute.runs import Progress, Runs, Split
-from afe_onnx.runtime.execute.timing import TimedOutputs
+from afe_onnx.runtime.execute.spool import Spool
 from afe_onnx.runtime.metrics.accuracy import (
     BOXES,
     PLAIN_SQNR,
@@ -160,9 +160,7 @@ def compare(
         _add_score(result, scores, metric, goal, bool(faults) or output.reading.is_foreign)
     del runner  # and its session
     if output.is_simulated:
-        runs.report("timing both models")
-        ratio = ratio_of_runs(evaluator.expected, ways.get("default session"))
-        result.time_ratio = ratio or time_ratio(reference, output, evaluator.runs)
+        result.time_ratio = time_ratio(reference, output, evaluator, ways.get("default session"))
     show(result)
     if output.is_simulated:
         job = annotated if isinstance(annotated, Job) else None
@@ -180,11 +178,11 @@ def _outputs(
     ways, faults = dict[Way, Iterable[Outputs]](), []
     if output.is_simulated:
         try:
-            ways = output.outputs(source, runs)
+            ways = output.outputs(source, runs, is_timed=True)
         except BrokenOutputError as error:
             ways, faults = output.simulated(runs), [str(error)]
     if runner:
-        ways["runner"] = TimedOutputs(runner.run, runs, "running on the toolchain")
+        ways["runner"] = Spool(outputs_from(runner.run, runs, "running on the toolchain"))
     return ways, faults
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import statistics
-import time
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -28,10 +27,9 @@ from afe_onnx.ir.storage.scratch import scratch_folder
 from afe_onnx.ir.types import precision_of
 from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.runtime.execute.noise import with_fixed_noise
-from afe_onnx.runtime.execute.probes import default_session
-from afe_onnx.runtime.execute.runs import Runs
-from afe_onnx.runtime.execute.timing import TimedOutputs
+from afe_onnx.runtime.execute.outputs import ENOUGH_SECONDS, TimedOutputs, default_session
 from afe_onnx.runtime.metrics.difference import Outputs
+from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
 from afe_onnx.targets.format import Sidecars
 from afe_onnx.targets.target import Target
@@ -114,35 +112,24 @@ def _mismatches(runner: Runner, plan: Plan, target: Target) -> list[Mismatch]:
 
 # How long an output takes to run beside its original, on this machine.
 
-_LEAST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 2, 20, 0.1
 
+def time_ratio(
+    original: Graph, output: Annotated, evaluator: Evaluator, actual: Iterable[Outputs] | None
+) -> float | None:
+    """None where onnxruntime cannot run the output as it is meant. Timed outputs spare a run."""
 
-def ratio_of_runs(expected: Iterable[Outputs], actual: Iterable[Outputs] | None) -> float | None:
-    """From the runs that gave the outputs, if those were timed and took long enough."""
-    if not isinstance(expected, TimedOutputs) or not isinstance(actual, TimedOutputs):
-        return None
-    before, after = expected.seconds[1:], actual.seconds[1:]  # the first run also allocates
-    if sum(before) < _ENOUGH_SECONDS:
-        return None
-    return float(statistics.median(map(truediv, after, before)))
+    def seconds(graph: Graph, outputs: Iterable[Outputs] | None) -> list[float]:
+        if isinstance(outputs, TimedOutputs):
+            return outputs.seconds
+        run = default_session(graph, evaluator.runs.providers)
+        return TimedOutputs(run, evaluator.runs.only([0]), "timing both models").seconds
 
-
-def time_ratio(original: Graph, output: Annotated, runs: Runs) -> float | None:
-    """From runs of its own. None where onnxruntime cannot run the output as it is meant."""
     if output.reading.roundings or output.reading.marks:
         return None
     try:
-        before, after = (_seconds(graph, runs) for graph in (original, output.graph))
+        before, after = seconds(original, evaluator.expected), seconds(output.graph, actual)
     except (ModelError, DataError):
         return None
-    return after / before
-
-
-def _seconds(graph: Graph, runs: Runs) -> float:
-    """The least of a few runs."""
-    run, feeds, times = default_session(graph, runs.providers), next(iter(runs)), list[float]()
-    while len(times) < _LEAST_RUNS or (len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS):
-        start = time.perf_counter()
-        run(feeds)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    ratios = list(map(truediv, after, before))
+    # Of short runs, only the first is repeated often enough.
+    return float(statistics.median(ratios) if sum(before) >= ENOUGH_SECONDS else ratios[0])

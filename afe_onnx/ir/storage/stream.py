@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto
 from afe_onnx.ir.model import Model, clear_values, copy_except
 from afe_onnx.ir.storage import wire
 from afe_onnx.ir.storage.wire import FileSource, StoredWeight
-from afe_onnx.ir.weight import Array, Weight
+from afe_onnx.ir.weight import Array, ComputedWeight, Weight
 
 _RAW_DATA = wire.tag(TensorProto.RAW_DATA_FIELD_NUMBER)
 _ALIGNMENT = 4096  # lets a runtime map external data into memory
@@ -106,6 +106,9 @@ def write_pieces(pieces: Iterable[wire.Piece], file: BinaryIO) -> None:
             elif isinstance(piece, StoredWeight):
                 drain(0)
                 _copy(piece, file)
+            elif isinstance(piece, ComputedWeight):  # which each chunk's thread would compute
+                ahead.append(pool.submit(piece.packed, 0, piece.size))
+                drain(_THREADS)
             else:
                 for span in piece.spans():
                     is_heavy = piece.size >= _WORTH_A_THREAD

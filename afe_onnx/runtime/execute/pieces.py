@@ -8,16 +8,18 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from afe_onnx.analysis.ops import CONV_PRODUCTS
+from afe_onnx.analysis.quantized import PACKED
 from afe_onnx.analysis.walks import reach
 from afe_onnx.ir.graph import ABSENT, SHAPE_READERS, Graph, Node, Tensor
 from afe_onnx.ir.model import Model, copy_except
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32, shapeless_proto
+from afe_onnx.ir.weight import CHUNK, bits_of
 from afe_onnx.runtime.execute.noise import RANDOM, seed_noise
 from afe_onnx.runtime.execute.subgraphs import Exposer
 
 PIECE_BYTES = 48 << 20  # of weights and of what the taps cost, in one stage
-_FUSED = (*CONV_PRODUCTS, "DequantizeLinear")
+_FUSED = (*CONV_PRODUCTS, *PACKED, "DequantizeLinear")
 _MOST_TAPS = 20  # in one piece; each is a whole activation
 _MOST_PIECES = 24  # in one stage; each has its threads
 
@@ -31,8 +33,9 @@ class Piece(NamedTuple):
     taps: list[Tensor]  # among its outputs, or among its inputs if no node makes them
     exposed: dict[Tensor, str]  # for each tap in a subgraph, the output that holds its values
     passed_on: list[str]  # what later pieces read, whether it is made here or earlier
-    has_kernels: bool = False  # Convs or Q/DQ, which run about twice as fast when optimized
+    gains_by_optimizing: bool = False
     has_noise: bool = False
+    has_integers: bool = False  # weights, whose kernels are others unless they are prepacked
 
 
 def stages(
@@ -55,7 +58,7 @@ def stages(
         tapped = [*filter(taps.__contains__, node.outputs), *cutter.exposed.get(node, ())]
         cost, count = cost + sum(map(taps.__getitem__, tapped)), count + len(tapped)
         cutter.advance(node)
-        if (cost >= PIECE_BYTES or count >= _MOST_TAPS) and cutter.can_cut():
+        if (cost >= PIECE_BYTES or count >= _MOST_TAPS) and cutter.can_cut_after(node):
             stage.append(cutter.piece(run, fed))
             run, fed, count = [], [], 0
             if cost >= PIECE_BYTES or len(stage) == _MOST_PIECES:
@@ -98,6 +101,22 @@ def _reads(node: Node) -> Iterator[Tensor]:
 def _draws_noise(node: Node) -> bool:
     inner = (each for body in node.bodies for each in body.nodes)
     return node.op in RANDOM or any(map(_draws_noise, inner))
+
+
+def _gains_by_optimizing(nodes: list[Node], makers: list[Node]) -> bool:
+    """Convs and integers get faster kernels, and what is made of a weight is made only once."""
+    if any(node.op in _FUSED and node.output.type == FLOAT32 for node in nodes):
+        return True
+    return any(t.weight and t.weight.size > CHUNK for node in makers for t in node.inputs)
+
+
+def _is_quantized_next(node: Node) -> bool:
+    """A runtime makes one kernel of a node, its Relu or Clip, and the Q/DQ around them."""
+    return any(
+        reader.op == "QuantizeLinear"
+        or (reader.op in ("Relu", "Clip") and _is_quantized_next(reader))
+        for reader in node.output.readers
+    )
 
 
 class _Cutter:
@@ -145,8 +164,9 @@ class _Cutter:
         if node.output not in self.constant:
             self.live.update((t, None) for t in node.outputs if t in self.last_reader)
 
-    def can_cut(self) -> bool:
-        return all(tensor.type.startswith("tensor") for tensor in self.live)
+    def can_cut_after(self, node: Node) -> bool:
+        is_in_kernel = node.op == "DequantizeLinear" or _is_quantized_next(node)
+        return not is_in_kernel and all(tensor.type.startswith("tensor") for tensor in self.live)
 
     def constants_of(self, nodes: Iterable[Node]) -> tuple[list[Node], list[Tensor]]:
         """The nodes that make the constants which these read, and all of those constants."""
@@ -185,6 +205,7 @@ class _Cutter:
             [*fed_taps, *(tensor for tensor in outputs if tensor in self.taps), *exposed],
             exposed,
             [tensor.name for tensor in self.live],
-            any(node.op in _FUSED and node.output.type == FLOAT32 for node in nodes),
+            _gains_by_optimizing(nodes, makers),
             any(map(_draws_noise, [*makers, *nodes])),
+            any(t.weight and bits_of(t.weight.element) <= 8 for t in constants),
         )

@@ -6,27 +6,16 @@ import ctypes
 import math
 import platform
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from afe_onnx.frontend.index import index_model
 from afe_onnx.ir.graph import Graph, Tensor
-from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.weight import Array, Extent
-from afe_onnx.runtime.execute.noise import with_fixed_noise
-from afe_onnx.runtime.execute.pieces import constant_tensors, weight_bytes
-from afe_onnx.runtime.execute.replay import Run, as_fed
+from afe_onnx.runtime.execute.pieces import weight_bytes
 from afe_onnx.runtime.execute.runs import Runs
-from afe_onnx.runtime.execute.session import Feeds, Session
-from afe_onnx.runtime.execute.simulator import Simulation
-from afe_onnx.runtime.execute.spool import Spool
-from afe_onnx.runtime.execute.taps import Tap, Tapping, tapped_stages
-from afe_onnx.runtime.execute.timing import TimedOutputs
-from afe_onnx.runtime.metrics.difference import Outputs
-from afe_onnx.runtime.samples.inputs import in_own_types
+from afe_onnx.runtime.execute.taps import Fusion, Tap, Tapping, tapped_stages
 
 _SIZED_ROWS, _TYPICAL_ROWS, _EXTREME_ROWS = 1024, 128, 64
 _WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
@@ -54,7 +43,7 @@ P = TypeVar("P", bound=Probe)
 
 
 def observe(
-    graph: Graph, probes: Collection[P], runs: Runs, label: str, is_strict: bool = False
+    graph: Graph, probes: Collection[P], runs: Runs, label: str, fusion: Fusion = Fusion.FAST
 ) -> Iterator[P]:
     """Run the samples through one piece of the model after another, and yield finished probes."""
     by_tensor: dict[Tensor, list[P]] = {}
@@ -73,7 +62,7 @@ def observe(
         feed(tap, stands_alone=True)
         return [] if all(probe.stands_alone for probe in by_tensor[tap.tensor]) else [tap]
 
-    tapping = Tapping(costs, reduce, excerpts, is_strict=is_strict)
+    tapping = Tapping(costs, reduce, excerpts, fusion=fusion)
     for tensors, kept in tapped_stages(graph, tapping, runs, label):
         with np.errstate(all="ignore"):
             for tap in kept:
@@ -233,62 +222,6 @@ class Percentile(Range):
             return math.nan, math.nan
         count = math.ceil(ordered.size * self._tail)
         return float(ordered[count - 1]), float(ordered[-count])
-
-
-class _Values(Probe):
-    def __init__(self, tensor: Tensor, only_held_back: bool) -> None:
-        super().__init__(tensor)
-        self.values, self._only_held_back = Spool[Any](), only_held_back
-
-    def add(self, values: Any, is_held_back: bool) -> None:
-        if is_held_back or not self._only_held_back:
-            self.values.append(values)
-
-
-class ObservedOutputs:
-    """Each sample's outputs, on disk, once a run has fed `probes`."""
-
-    def __init__(self, graph: Graph, runs: Runs, only_held_back: bool = False) -> None:
-        constant = graph.fact(constant_tensors)  # a constant output has no error
-        outputs = (t for t in dict.fromkeys(graph.main.outputs) if t not in constant)
-        self.probes = [_Values(tensor, only_held_back) for tensor in outputs]
-        self._count = sum(runs.is_held_back) if only_held_back else len(runs)
-
-    def __iter__(self) -> Iterator[Outputs]:
-        for index in range(self._count):
-            yield {probe.tensor.name: probe.values[index] for probe in self.probes}
-
-
-def default_session(graph: Graph, providers: Sequence[str] = (), threads: int = 0) -> Run:
-    """The whole model, as onnxruntime optimizes it when nobody has configured it."""
-    graph = with_fixed_noise(graph)
-    session = Session(Rewrite(graph).finish(), providers, threads, optimizes=True)
-    names = [tensor.name for tensor in graph.main.outputs]
-
-    def run(feeds: Feeds) -> Outputs:
-        return dict(zip(names, session.run(names, in_own_types(graph, feeds)), strict=True))
-
-    return run
-
-
-def simulated_run(graph: Graph, providers: Sequence[str] = ()) -> Run:
-    """The whole model as it is written, with each 16-bit tensor really rounded."""
-    run = Simulation(graph).load(providers)
-    return lambda feeds: run({name: as_fed(value) for name, value in feeds.items()})
-
-
-def outputs_of(graph: Graph, runs: Runs, is_strict: bool = True) -> Iterable[Outputs]:
-    """A model's outputs for each sample, on disk. It runs as in a Simulation, a piece at a time.
-
-    In a recorded sequence it runs whole, and reads its own earlier outputs.
-    Unless it `is_strict`, onnxruntime may fuse its nodes, which is faster.
-    """
-    if runs.has_states:  # each run needs the one before to be complete
-        return TimedOutputs(simulated_run(graph, runs.providers), runs, "checking")
-    graph = index_model(Simulation(graph).model)
-    outputs = ObservedOutputs(graph, runs)
-    deque(observe(graph, outputs.probes, runs, "checking", is_strict), maxlen=0)
-    return outputs
 
 
 class Extremes(Rows):

@@ -16,6 +16,7 @@ from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Extent
 from afe_onnx.runtime.execute.probes import Percentile, Probe, Range, observe
 from afe_onnx.runtime.execute.runs import Runs
+from afe_onnx.runtime.execute.taps import Fusion
 
 _LEAST_OPSET = 9  # onnxruntime lacks many kernels before it
 
@@ -36,7 +37,7 @@ def measure(
     final, plain = rewrite.final_namer(), index_model(rewrite.finish())
     tensors = {tensor.name: plain.tensors[final(tensor.name)] for tensor in _measurable(graph)}
     probes = _probes(tensors.values(), percentile)
-    for _ in observe(plain, probes.values(), runs, "calibrating", is_strict=True):
+    for _ in observe(plain, probes.values(), runs, "calibrating", Fusion.NONE):
         pass
     return _extents(tensors, probes)
 

@@ -88,6 +88,12 @@ class Runs:
         if self.progress:
             self.progress(label, done, total)
 
+    def reporting(self, label: str) -> Iterator[Feeds]:
+        """The samples, each of which is reported once it has been dealt with."""
+        for count, feeds in enumerate(self, 1):
+            yield feeds
+            self.report(label, count, len(self))
+
     @cached_property
     def _indices(self) -> list[int]:
         return sorted([*self.split.fitted, *self.split.held_back])

@@ -21,8 +21,9 @@ _SHORT_NAMES = {"trt": "tensorrt"}
 class Session:
     """With `optimizes`, onnxruntime may rewrite the graph, as it does in its default session.
 
-    With `keeps_memory`, what one run has allocated stays with the session for the next. With 0
-    `threads`, it has one for each core.
+    With `keeps_memory`, what one run has allocated stays with the session for the next. With
+    `prepacks`, it copies weights into the layout of its kernels. With 0 `threads`, it has one for
+    each core.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Session:
         threads: int = THREADS,
         optimizes: bool = False,
         keeps_memory: bool = True,
+        prepacks: bool = True,
     ) -> None:
         import onnxruntime as ort
 
@@ -45,6 +47,7 @@ class Session:
         options.intra_op_num_threads = threads
         # Threads that spin while they wait would take the cores from numpy's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not prepacks)))
         options.log_severity_level = 4
         chosen = [_provider(name, ort.get_available_providers()) for name in providers or ["cpu"]]
 

@@ -1,13 +1,16 @@
 """The one way to look inside a run: all samples pass through one stage after another.
 
 A stage is as many pieces as fit in memory together. Between two stages, the samples wait on disk.
+While one stage runs, the next one loads.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from enum import Enum, auto
+from itertools import chain, pairwise
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -25,6 +28,15 @@ from afe_onnx.runtime.execute.threads import worker_count
 from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
+_WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
+
+
+class Fusion(Enum):
+    """How far onnxruntime may rewrite a piece."""
+
+    NONE = auto()  # each node runs as it is written
+    FAST = auto()  # only where that saves time
+    DEFAULT = auto()  # as in a session that nobody has configured
 
 
 class Tap(NamedTuple):
@@ -44,7 +56,7 @@ class Tapping(NamedTuple):
     reduce: Callable[[Tap], Iterable[Tap]]
     excerpts: Container[Tensor] = ()  # of which, in a subgraph, an excerpt is enough
     settings: Feeds | None = None  # fed in every run
-    is_strict: bool = False  # otherwise onnxruntime may fuse nodes, which is faster
+    fusion: Fusion = Fusion.FAST
 
 
 def tapped_stages(
@@ -54,16 +66,23 @@ def tapped_stages(
     states: Iterable[Feeds] = (in_own_types(graph, feeds) for feeds in runs)
     done = 0
 
-    def taps(pieces: list[Piece], states: Iterable[Feeds], onward: Spool[Feeds]) -> Iterator[Tap]:
-        for count, (state, kept) in enumerate(_Stage(pieces, tapping, runs).run(states), 1):
+    def taps(stage: _Stage, states: Iterable[Feeds], onward: Spool[Feeds]) -> Iterator[Tap]:
+        for count, (state, kept) in enumerate(stage.run(states), 1):
             onward.append(state)
             yield from kept
             runs.report(label, done + len(tensors) * count // len(runs), len(tapping.costs))
 
-    for pieces in stages(graph, tapping.costs, tapping.excerpts):
-        tensors, onward = [tensor for piece in pieces for tensor in piece.taps], Spool[Feeds]()
-        yield tensors, taps(pieces, states, onward)
-        states, done = onward, done + len(tensors)
+    with ThreadPoolExecutor(worker_count()) as loader:
+        cut = stages(graph, tapping.costs, tapping.excerpts)
+        for stage in _one_ahead(_Stage(pieces, tapping, runs, loader) for pieces in cut):
+            tensors, onward = stage.taps, Spool[Feeds]()
+            yield tensors, taps(stage, states, onward)
+            states, done = onward, done + len(tensors)
+
+
+def _one_ahead(items: Iterable[_Stage]) -> Iterator[_Stage]:
+    """Each item, once the next one has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item)
 
 
 def simulated_taps(
@@ -83,7 +102,7 @@ def simulated_taps(
         for tensor in meant[tap.tensor]:
             yield Tap(tensor, tap.run, [reduce(tensor, values) for values in tap.values])
 
-    tapping = Tapping(dict.fromkeys(meant, 0), reduced, meant, settings, is_strict=True)
+    tapping = Tapping(dict.fromkeys(meant, 0), reduced, meant, settings, Fusion.NONE)
     for _, taps in tapped_stages(graph, tapping, runs, label):
         yield from taps
 
@@ -94,17 +113,29 @@ _Result = tuple[Feeds, list[Tap]]  # what later stages read, and what is kept of
 class _Stage:
     """Some pieces in their sessions. Several samples pass through at once, and none overtakes."""
 
-    def __init__(self, pieces: list[Piece], tapping: Tapping, runs: Runs) -> None:
+    def __init__(self, pieces: list[Piece], tapping: Tapping, runs: Runs, loader: Executor) -> None:
         self._pieces, self._tapping = pieces, tapping
+        self.taps = [tensor for piece in pieces for tensor in piece.taps]
         self._width = 1 if runs.providers else worker_count()  # a device takes one run at a time
         self._state_bytes = _ROOM // 2  # the most that a sample holds; a guess until one has run
-        self._sessions = [self._load(piece, runs) if piece.outputs else None for piece in pieces]
+        self._sessions = [loader.submit(self._load, piece, runs) for piece in pieces]
 
-    def _load(self, piece: Piece, runs: Runs) -> Session:
-        threads = THREADS if runs.providers else max(THREADS // (len(runs) or 1), 1)
-        optimizes = piece.has_kernels and not self._tapping.is_strict
-        # Sessions that each kept their memory would together hold every activation.
-        return Session(piece.model, runs.providers, threads, optimizes, len(self._pieces) == 1)
+    def _load(self, piece: Piece, runs: Runs) -> Session | None:
+        if not piece.outputs:
+            return None
+        fusion = self._tapping.fusion
+        is_worth_fusing = fusion is Fusion.FAST and piece.gains_by_optimizing
+        is_worth_packing = piece.has_integers or len(runs) >= _WORTH_PREPACKING
+        return Session(
+            piece.model,
+            runs.providers,
+            threads=THREADS if runs.providers else max(THREADS // (len(runs) or 1), 1),
+            optimizes=fusion is Fusion.DEFAULT or is_worth_fusing,
+            # Sessions that each kept their memory would together hold every activation.
+            keeps_memory=len(self._pieces) == 1,
+            # It changes the order of sums, which only the fast way may.
+            prepacks=fusion is not Fusion.FAST or is_worth_packing,
+        )
 
     def run(self, states: Iterable[Feeds]) -> Iterator[_Result]:
         running: deque[Future[_Result]] = deque()
@@ -118,6 +149,7 @@ class _Stage:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+        self._sessions.clear()
 
     def _pass(self, index: int, state: Feeds, before: list[Event], own: list[Event]) -> _Result:
         """Each event says that a sample's taps of one piece are reduced."""
@@ -145,7 +177,7 @@ class _Stage:
         return state, kept
 
     def _outputs(self, place: int, state: Feeds) -> Feeds:
-        piece, session = self._pieces[place], self._sessions[place]
+        piece, session = self._pieces[place], self._sessions[place].result()
         if session is None:
             return {}
         known = state | (self._tapping.settings or {})

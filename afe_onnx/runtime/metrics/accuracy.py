@@ -83,12 +83,12 @@ def _divergence(pair: Pair) -> Sums:
 
 def _shifted_logits(rows: Array, pair: Pair) -> tuple[Array, Array, Array]:
     """Each row less its maximum, the exponentials of that, and their sum."""
-    rows = rows.astype(np.float64)
+    rows = rows.astype(np.result_type(rows, np.float32))
     if pair.are_probabilities:
         rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
     rows -= rows.max(-1, keepdims=True)
     odds = np.exp(rows)
-    return rows, odds, odds.sum(-1)
+    return rows, odds, odds.sum(-1, np.float64)
 
 
 def _disagreement(pair: Pair) -> Sums:

@@ -10,11 +10,13 @@ from afe_onnx.analysis.outputs import OutputTraits, output_traits
 from afe_onnx.analysis.quantized import has_halves
 from afe_onnx.errors import DataError, ModelError
 from afe_onnx.ir.graph import Graph
-from afe_onnx.runtime.execute.probes import default_session, outputs_of
+from afe_onnx.runtime.execute.outputs import TimedOutputs, default_session, simulated_outputs
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.session import Feeds
-from afe_onnx.runtime.execute.timing import TimedOutputs
+from afe_onnx.runtime.execute.spool import Spool
+from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.accuracy import BOXES, Accuracy, Metric
+from afe_onnx.runtime.metrics.boxes import find_head
 from afe_onnx.runtime.metrics.difference import Outputs
 
 
@@ -35,10 +37,11 @@ class Evaluator:
     expected: Iterable[Outputs]
 
     @staticmethod
-    def of(original: Graph, runs: Runs, is_strict: bool = True) -> Evaluator:
+    def of(original: Graph, runs: Runs, fusion: Fusion = Fusion.NONE) -> Evaluator:
         """Run the float model. The samples are read once, and wait on disk with its outputs."""
         runs = runs.spooled()
-        return Evaluator(original.fact(output_traits), runs, outputs_of(original, runs, is_strict))
+        expected = Spool(simulated_outputs(original, runs, fusion))
+        return Evaluator(original.fact(output_traits), runs, expected)
 
     @staticmethod
     def as_deployed(original: Graph, runs: Runs) -> Evaluator:
@@ -82,5 +85,7 @@ class Evaluator:
 
     def task_metric(self) -> Metric | None:
         """`boxes` for a plain detector that finds objects. For others, the outputs choose."""
+        if not any(map(find_head, self.expected)):
+            return None
         itself = self.score(self.expected, BOXES)
         return BOXES if itself.count and itself.head and itself.head.is_plain else None

@@ -12,7 +12,7 @@ from onnxruntime import InferenceSession
 from afe_onnx import Runner, TargetError, annotate_model, check_target, compare_models
 from afe_onnx.driver import reading
 from afe_onnx.errors import ModelError
-from afe_onnx.runtime.execute.probes import default_session
+from afe_onnx.runtime.execute.outputs import default_session
 from afe_onnx.runtime.runners import registry
 from afe_onnx.runtime.runners.onnxruntime import OnnxRuntimeRunner
 from afe_onnx.targets import Target, load_target

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime.execute import pieces
-from afe_onnx.runtime.execute.probes import Rows, observe, outputs_of
+from afe_onnx.runtime.execute.outputs import simulated_outputs
+from afe_onnx.runtime.execute.probes import Rows, observe
 from afe_onnx.runtime.execute.ranges import measure, measure_beside
 from afe_onnx.runtime.execute.runs import Runs, Split
 from tests.generator import models
@@ -23,7 +24,7 @@ def test_outputs_and_ranges_do_not_depend_on_the_cuts(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_BYTES", 0)
         ranges = measure_beside(graph, [], runs, id)
-        outputs = list(outputs_of(graph, runs))[3].values()
+        outputs = list(simulated_outputs(graph, runs))[3].values()
     for got, want in zip(outputs, run(in_float(model), SAMPLES[3]), strict=True):
         np.testing.assert_allclose(got, want, atol=2e-3)
     whole = measure(graph, runs)
@@ -39,7 +40,7 @@ def test_a_sample_overrides_an_inputs_default():
     )
     x = {"x": np.float32([1, 1])}
     runs = Runs.over([x, x | {"w": np.float32([5, 7])}])
-    assert [each["y"].tolist() for each in outputs_of(graph, runs)] == [[2, 3], [5, 7]]
+    assert [each["y"].tolist() for each in simulated_outputs(graph, runs)] == [[2, 3], [5, 7]]
     assert measure(graph, runs)["w"][:2] == (2, 7)
 
 
