@@ -10,7 +10,7 @@ from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.weight import Array, Extent, Weight
 
 if TYPE_CHECKING:
-    from afe_onnx.calibrate.calibrator import Holdout
+    from afe_onnx.calibrate.holdout import Holdout
     from afe_onnx.runtime.metrics.accuracy import Accuracy
 
 

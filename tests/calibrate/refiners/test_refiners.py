@@ -10,7 +10,7 @@ import pytest
 from afe_onnx import annotate_model, compare_models
 from afe_onnx.annotate.chooser import Chooser, Ranking
 from afe_onnx.calibrate import refiners
-from afe_onnx.calibrate.calibrator import Holdout
+from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.matrices import OnGrid
 from afe_onnx.calibrate.refiners.gptq import HessianFactor
 from afe_onnx.ir.grid import Grid
