@@ -19,11 +19,12 @@ from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.refiners import ask_refiners
 from afe_onnx.calibrate.refiners.study import Study
 from afe_onnx.calibrate.transforms import transformed
-from afe_onnx.calibrate.transforms.balance import Balance
+from afe_onnx.calibrate.transforms.balance import Balance, Balanced
 from afe_onnx.calibrate.transforms.factors import Shaping
 from afe_onnx.calibrate.transforms.rotate import ROTATION_OPSET
 from afe_onnx.calibrate.transforms.scale_rows import scale_rows
 from afe_onnx.calibrate.transforms.smooth import smooth, smooth_gains
+from afe_onnx.errors import DataError, ModelError
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.runtime.execute.probes import Range, RowSizes, observe
@@ -75,10 +76,10 @@ class Calibrator:
     def with_samples(self, graph: Graph, runs: Runs) -> Calibration:
         """Transform the graph, measure it, and refine its rounding."""
         holdout = Holdout(graph, runs)
-        state = self._checked(Calibration(graph, holdout=holdout), holdout)
+        state = Calibration(graph, holdout=holdout)
         if self._learns(graph):
-            return self._learned(state, holdout)
-        return self._measured(self._with_rows_apart(state), runs)
+            return self._learned(*self._checked_balance(state, holdout), holdout)
+        return self._measured(self._with_rows_apart(self._checked(state, holdout)), runs)
 
     def _learns(self, graph: Graph) -> bool:
         is_free = self.target.format.has_grids and not graph.brings_scales
@@ -134,18 +135,32 @@ class Calibrator:
     def _checked(self, state: Calibration, holdout: Holdout) -> Calibration:
         """After the transforms. One run checks them all; only if it fails is each checked."""
         changed = self._transformed(state, holdout.all_runs)
-        is_same = changed.graph.nodes is state.graph.nodes or not holdout.change_in(changed.graph)
-        return changed if is_same else self._transformed(state, holdout.all_runs, holdout)
+        if holdout.change_in(changed.graph):
+            return self._transformed(state, holdout.all_runs, holdout)
+        return changed
 
-    def _learned(self, state: Calibration, holdout: Holdout) -> Calibration:
+    def _checked_balance(
+        self, state: Calibration, holdout: Holdout
+    ) -> tuple[Calibration, Balanced]:
+        """The same, with the regions balanced next. That one run checks those too."""
+        changed = self._transformed(state, holdout.all_runs)
+        try:
+            plain, balanced = self._balanced(changed, holdout)
+            if not holdout.change_in(balanced.graph):
+                return plain, balanced
+        except (ModelError, DataError):
+            if changed.graph.nodes is state.graph.nodes:  # so no transform is at fault
+                raise
+        changed = self._transformed(state, holdout.all_runs, holdout)
+        plain, balanced = self._balanced(changed, holdout)
+        if balanced.steps and (change := holdout.change_in(balanced.graph)):
+            plain = _undone(plain, " and ".join(balanced.steps), change)
+            balanced = Balanced(plain.graph, Counter(), [])
+        return plain, balanced
+
+    def _learned(self, plain: Calibration, balanced: Balanced, holdout: Holdout) -> Calibration:
         """Apply every step that learns, and keep them if they help on the held-back samples."""
-        runs = holdout.all_runs
-        balance = self._balance(state.graph, runs)
-        plain = self._observed(state, holdout, balance)
-        graph, changed, estimated = balance.finish(plain.graph.ranges)
-        if changed and (change := holdout.change_in(graph)):
-            plain = _undone(plain, " and ".join(changed), change)
-            graph, changed, estimated = plain.graph, Counter(), []
+        runs, (graph, changed, estimated) = holdout.all_runs, balanced
         if self.target.quantization.percentile is None:  # which is the user's word on ranges
             plain, graph = plain.on(with_live_ranges(plain.graph)), with_live_ranges(graph)
         full = self._refined(self._with_rows_apart(plain.on(graph)), runs, estimated)
@@ -210,25 +225,25 @@ class Calibrator:
             graph, rounded, runs, shaping, not target.widens_weights, options.added_nodes
         )
 
-    def _observed(self, state: Calibration, holdout: Holdout, balance: Balance) -> Calibration:
-        """Feed the probes, and measure the ranges, if possible in the same run."""
+    def _balanced(self, state: Calibration, holdout: Holdout) -> tuple[Calibration, Balanced]:
+        """Measure the regions, and if possible the ranges in the same run."""
         graph, target, runs = state.graph, self.target, holdout.all_runs
+        balance = self._balance(graph, runs)
         outputs = holdout.probes_for(graph) if self._scores_offers(holdout) else ()
         probes = [*balance.probes, *outputs]
         is_min_max = target.quantization.percentile is None
         if is_min_max and graph.ranges is None and target.rounds_activations:
             ranges = measure_beside(graph, probes, runs, balance.take)
-            return state.on(replace(graph, ranges=ranges))
-        for probe in observe(graph, probes, runs, "calibrating"):
-            balance.take(probe)
-        return self._measured(state, runs)
+            state = state.on(replace(graph, ranges=ranges))
+        else:
+            for probe in observe(graph, probes, runs, "calibrating"):
+                balance.take(probe)
+            state = self._measured(state, runs)
+        return state, balance.finish(state.graph.ranges)
 
-    def _refined(self, state: Calibration, runs: Runs, estimated: list[Tensor]) -> Calibration:
-        """With what the refiners find, and with the ranges that their run has measured."""
-        # Scales for rows may have rebuilt the graph since.
-        estimated = [
-            state.graph.tensors[t.name] for t in estimated if t.name in state.graph.tensors
-        ]
+    def _refined(self, state: Calibration, runs: Runs, names: list[str]) -> Calibration:
+        """With what the refiners find, and with the ranges of `names`, which it measures."""
+        estimated = list(filter(None, map(state.graph.tensors.get, names)))
         study = Study(self._plan(state), self.target, runs, estimated=set(estimated))
         ask_refiners(study)
         sizes = [RowSizes(tensor, runs) for tensor in _typical_rows(study.plan, self.target)]

@@ -31,6 +31,7 @@ class Holdout:
         self._graph, self.all_runs = graph, runs
         self.runs = runs.only(runs.split.held_back or runs.split.fitted[:1])
         self._expected: HeldBackOutputs | None = None
+        self._is_original = False  # whether those are of this very graph
 
     def probes_for(self, graph: Graph) -> Sequence[Probe]:
         """Probes with which a run of an equivalent model spares a run of the float one."""
@@ -38,6 +39,7 @@ class Holdout:
         if not is_exact or self.all_runs.has_states:
             return []
         self._expected = HeldBackOutputs(graph, self.all_runs)
+        self._is_original = graph.nodes is self._graph.nodes
         return self._expected.probes
 
     @cached_property
@@ -61,8 +63,9 @@ class Holdout:
 
     def change_in(self, graph: Graph) -> str | None:
         """By how much a transformed float model differs, in words; None if it is the same."""
-        # The float model's outputs may be known by now.
-        evaluator = self._few if self._expected is None else self._evaluator
+        if graph.nodes is self._graph.nodes:
+            return None
+        evaluator = self._evaluator if self._is_original else self._few
         runs = evaluator.runs.only(range(min(len(self.runs), _CHECKED_SAMPLES)))
         try:
             accuracy = evaluator.score(simulated_outputs(graph, runs, Fusion.FAST), _POOLED_PLAIN)

@@ -33,7 +33,7 @@ class Balanced(NamedTuple):
 
     graph: Graph
     steps: Counter[str]  # each transform, and in how many places it applies
-    estimated: list[Tensor]  # new tensors, whose ranges are yet to be measured
+    estimated: list[str]  # new tensors, whose ranges are yet to be measured
 
 
 class Balance:
@@ -135,7 +135,7 @@ class Balance:
         for tensor in new:
             peak = max((peaks.get(node.name, 1) for node in tensor.readers), default=1)
             known[tensor.name] = Extent(-peak, peak)
-        return Balanced(replace(graph, ranges=known), steps, new)
+        return Balanced(replace(graph, ranges=known), steps, [tensor.name for tensor in new])
 
 
 def _apart(regions: Iterable[Region]) -> Iterable[Region]:
