@@ -28,15 +28,21 @@ def raw_arithmetic(graph: Graph) -> Iterator[Subject]:
     """What centres and scales the inputs, and what adds a part of them to an output."""
     raw = _raw_tensors(graph)
     masked = graph.fact(masks).masked
-    readers = dict.fromkeys(node for tensor in raw for node in tensor.readers)
-    firsts = [node for node in readers if _reads_only(node, raw) and node.output not in masked]
-    preparing = [node for node in firsts if node.op in _PREPARING]
-    for product in (node for node in firsts if node.op in PRODUCTS):
-        # A scaler that was folded into a product leaves a large bias in most channels.
-        if (bias := bias_of(graph, product)) and _is_large(bias[0].inputs[bias[1]]):
-            preparing += product, bias[0]
+    preparing: list[Node] = []
+    for node in dict.fromkeys(node for tensor in raw for node in tensor.readers):
+        layer = _preparing_layer(graph, node)
+        if layer and _reads_only(node, raw) and node.output not in masked:
+            preparing += layer
     yield from upstream(graph, (node.output for node in preparing))
     yield from _restoring(graph, raw)
+
+
+def _preparing_layer(graph: Graph, node: Node) -> tuple[Node, ...]:
+    if node.op in _PREPARING:
+        return (node,)
+    # A scaler that was folded into a product leaves a large bias in most channels.
+    bias = bias_of(graph, node) if node.op in PRODUCTS else None
+    return (node, bias[0]) if bias and _is_large(bias[0].inputs[bias[1]]) else ()
 
 
 def _raw_tensors(graph: Graph) -> dict[Tensor, None]:
@@ -67,8 +73,9 @@ def _restoring(graph: Graph, raw: dict[Tensor, None]) -> Iterator[Subject]:
         node = tensor.producer
         return list(filter(is_float, node.inputs)) if node and node.op in _SCALING else []
 
-    tail = set(reach(graph.main.outputs, scaled))
-    sums = [node for node in graph.nodes_of("Add", "Sub") if node.output in tail]
+    sums = list(graph.nodes_of("Add", "Sub"))
+    tail = set(reach(graph.main.outputs if sums else (), scaled))
+    sums = [node for node in sums if node.output in tail]
     terms = set(reach((tensor for node in sums for tensor in node.inputs), scaled))
     starts = [tensor for tensor in raw if tensor in terms]
     on_the_way = terms | tail

@@ -106,6 +106,7 @@ class Estimates:
             normed = Estimate(_ONE, basis=Basis.NORM) if norm.is_mean else _BOUNDED
             self._known.update((node.output, _UNKNOWN) for node in norm.nodes)
             self._known.update(dict.fromkeys(norm.results, normed))
+        self._products: dict[tuple[Tensor, ...], Estimate] = {}  # by their operands
         # A loop's state is taken to stay as it starts.
         self._fed_by: dict[Tensor, list[Tensor]] = {}
         for (node, index), targets in graph.fact(crossings).items():
@@ -203,11 +204,14 @@ class Estimates:
 
     def _small_product(self, node: Node) -> Estimate | None:
         """The commonest layer takes a short cut, for the sake of long graphs."""
+        if known := self._products.get(operands := tuple(node.inputs)):
+            return known
         matrix = node.input(1).weight
         if not matrix or len(matrix.shape) != 2 or not 0 < matrix.size <= CHUNK:
             return None
         squares = _squares(self._get(node.inputs[0]), matrix.shape[0])
-        return Estimate(np.sqrt(squares.dot(np.square(matrix.array(), dtype=np.float32))))
+        spread = np.sqrt(squares.dot(np.square(matrix.array(), dtype=np.float32)))
+        return self._products.setdefault(operands, Estimate(spread))
 
     def _product(self, node: Node) -> Estimate:
         is_plain = node.op in BARE_PRODUCTS  # which spares reading attributes
@@ -359,10 +363,11 @@ def _clipped(node: Node, operands: list[Estimate]) -> Estimate:
 
 
 def _joined(parts: list[Estimate]) -> Estimate:
-    sizes = [part.sizes for part in parts]
-    if any(each.size == 1 for each in sizes) or sum(map(len, sizes)) > _MOST_CHANNELS:
-        return _widest(parts)
-    return Estimate(np.concatenate(sizes))
+    if len(parts) <= _MOST_CHANNELS:
+        sizes = [part.sizes for part in parts]
+        if all(each.size > 1 for each in sizes) and sum(map(len, sizes)) <= _MOST_CHANNELS:
+            return Estimate(np.concatenate(sizes))
+    return _widest(parts)
 
 
 def _widest(estimates: Iterable[Estimate]) -> Estimate:
@@ -371,7 +376,7 @@ def _widest(estimates: Iterable[Estimate]) -> Estimate:
             return one
         return Estimate(_combined(np.maximum, one.sizes, other.sizes))
 
-    return reduce(wider, estimates)
+    return reduce(wider, {id(each): each for each in estimates}.values())
 
 
 def _combined(combine: np.ufunc, one: Array, other: Array) -> Array:
@@ -408,11 +413,11 @@ def _root_sum_square(layer: Linear, data: Estimate) -> Array:
         groups = 1
     squares = _squares(data, columns * groups if inputs else rows)
     width, parts = weight.size // rows, []
+    if inputs:  # one for each place of the window
+        squares = squares.repeat(width // columns)
     for start, stop in weight.spans(width):
         block = np.square(weight.read(start, stop), dtype=np.float32)
-        if width > columns:
-            block = block.reshape(-1, width // columns) @ np.ones(width // columns, np.float32)
-        block, first = block.reshape(-1, columns), start // width
+        block, first = block.reshape(-1, width), start // width
         if not inputs:
             parts.append(squares[first : first + len(block)].dot(block) / groups)
         elif groups == 1:
@@ -420,4 +425,6 @@ def _root_sum_square(layer: Linear, data: Estimate) -> Array:
         else:
             group = np.arange(first, first + len(block)) // (rows // groups)
             parts.append((block * squares.reshape(groups, -1)[group]).sum(1))
-    return np.asarray(np.sqrt(np.concatenate(parts) if inputs else reduce(np.add, parts)))
+    if inputs:
+        return np.asarray(np.sqrt(np.concatenate(parts)))
+    return np.asarray(np.sqrt(reduce(np.add, parts).reshape(columns, -1).sum(1)))

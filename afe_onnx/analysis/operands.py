@@ -42,12 +42,14 @@ def bias_of(graph: Graph, node: Node) -> Operand | None:
     """Where a layer's bias is read: as its third input, or by the Add after a MatMul."""
     if node.op not in BARE_PRODUCTS:
         return (node, 2) if node.op in WEIGHTED and node.input(2).name else None
-    weight = view_of(graph, node.inputs[1])
-    if weight is None or weight.rank != 2 or len(node.output.uses) != 1:
+    uses = node.output.uses
+    if len(uses) != 1 or uses[0][0].op != "Add":
         return None
-    add, index = node.output.uses[0]
-    bias = view_of(graph, add.inputs[1 - index]) if add.op == "Add" else None
-    is_row = bias is not None and bias.weight.size == weight.shape[1] == (1, *bias.weight.shape)[-1]
+    add, index = uses[0]
+    weight, bias = view_of(graph, node.inputs[1]), view_of(graph, add.inputs[1 - index])
+    if weight is None or weight.rank != 2 or bias is None:
+        return None
+    is_row = bias.weight.size == weight.shape[1] == (1, *bias.weight.shape)[-1]
     return (add, 1 - index) if is_row and add.scope is node.scope else None
 
 

@@ -29,7 +29,8 @@ def rotations(graph: Graph) -> set[Node]:
 
 def own_products(graph: Graph, ops: Iterable[str] = ALL_PRODUCTS) -> list[Node]:
     """The model's own nodes of these operators."""
-    return [node for node in graph.nodes_of(*ops) if node not in graph.fact(rotations)]
+    added = graph.fact(rotations)
+    return [node for node in graph.nodes_of(*ops) if node not in added]
 
 
 # Tell a model that is already quantized from a float one that holds a DequantizeLinear.

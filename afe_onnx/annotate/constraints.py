@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 
 from afe_onnx.analysis.composites import composites
+from afe_onnx.analysis.estimate import Estimates, estimated_peaks
 from afe_onnx.analysis.linear import WEIGHT_USES, weight_readers
 from afe_onnx.analysis.operands import bias_of
 from afe_onnx.analysis.ops import BARE_PRODUCTS, DENSE_PRODUCTS, LOOKUPS, OPS, PRODUCTS
@@ -29,6 +30,7 @@ def constraints(
 ) -> Constraints:
     """What the target's operator classes, rules, size budget and kernels ask of a graph."""
     pins = [*_operator_classes(graph, target), *rule_pins(graph, target)]
+    graph.forget(Estimates, estimated_peaks)  # an array for each tensor, which only rules read
     added = Choice(Precision.FLOAT32, "it is a rotation that afe has added", "schema", Rank.SCHEMA)
     pins += (Pin(node, added) for node in graph.fact(rotations) if target.format.has_grids)
     pins += budget_pins(graph, target, losses or {})

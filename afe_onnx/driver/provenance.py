@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from afe_onnx.driver.job import Job
+from afe_onnx.ir.graph import Graph
 from afe_onnx.ir.model import Model
 from afe_onnx.targets.idle_keys import changed_keys
 from afe_onnx.targets.registry import built_in, load_target
@@ -32,15 +33,16 @@ def record_provenance(job: Job, output: Model) -> None:
         "target": job.target.name,
         "options": _options(job),
         # A model that afe converts again still comes from the first one.
-        "source": earlier.get("source") or digest_of(source),
+        "source": earlier.get("source") or job.source.fact(source_digest),
     }
     entries = output.unpacked[0].metadata_props
     entry = next((each for each in entries if each.key == KEY), None) or entries.add(key=KEY)
     entry.value = json.dumps(record)
 
 
-def digest_of(model: Model) -> str:
+def source_digest(graph: Graph) -> str:
     """A hash of a model's graph and weights. Of a large model, it takes parts of each weight."""
+    model = graph.model
     digest = hashlib.sha256(model.proto.SerializeToString(deterministic=True))
     is_small = sum(weight.nbytes for weight in model.weights) <= _WHOLE_BYTES
     for weight in model.weights:

@@ -20,7 +20,7 @@ from afe_onnx.annotate.planner import Planner
 from afe_onnx.annotate.verify import verify
 from afe_onnx.calibrate.calibration import Calibration, Refinements
 from afe_onnx.driver.job import Job, Shapes, Written
-from afe_onnx.driver.provenance import record_provenance
+from afe_onnx.driver.provenance import record_provenance, source_digest
 from afe_onnx.errors import ModelError
 from afe_onnx.frontend import index_model
 from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
@@ -59,6 +59,7 @@ def prepare(job: Job) -> Job:
         job.options.shapes,
     )
     source, options, warnings = with_fake_quant_as_holders(job.source), target.normalize, []
+    source.fact(source_digest)  # it copies the graph, which later would add to the peak of memory
     graph = source
     if graph.opset > (known := defs.onnx_opset_version()):
         warnings.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import filterfalse
 from typing import Any
 
 from afe_onnx.analysis.composites import Composite, composites
@@ -28,7 +29,9 @@ def summary(job: Job) -> Row:
     products = [n for n in own_products(graph) if n.output.type != "tensor(double)"]
     if target.lowest.has_grid and not target.rounds_activations:  # it rounds weights only
         products = list(filter(_has_weight, products))
-    low = [n for n in products if plan.runs_at(n) is target.lowest and not target.only_stores(n)]
+    low = [node for node in products if plan.runs_at(node) is target.lowest]
+    if target.format.has_grids:
+        low = list(filterfalse(target.only_stores, low))
     is_rounded = target.format.has_grids and not is_quantized(graph)
     large, left = weight_bytes_of(plan) if is_rounded else (0, [])
     own = backend_of(target.format).summary(plan, target)

@@ -381,7 +381,7 @@ def _connect_if_defined(node: Node, inputs: list[Any], names: Names) -> bool:
     """Give a node its inputs, and return True, if `names` has them all."""
     for index, name in enumerate(inputs):  # a list that is filled in place has no spare room
         inputs[index] = names.get(name) if name else ABSENT
-    if None in inputs:
+    if not all(inputs):
         return False
     node.inputs = inputs
     for index, tensor in enumerate(inputs):

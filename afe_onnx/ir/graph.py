@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
@@ -167,7 +168,7 @@ class Graph:
     def nodes_of(self, *ops: str) -> Iterator[Node]:
         """The nodes of these operators, one operator after the other, each in running order."""
         by_op = self.fact(_by_op)
-        return (node for op in ops for node in by_op.get(op, ()))
+        return chain.from_iterable(by_op.get(op, ()) for op in ops)
 
     @property
     def brings_scales(self) -> bool:
@@ -194,6 +195,11 @@ class Graph:
         if key not in self._facts:
             self._facts[key] = analysis(self, *arguments)
         return cast(T, self._facts[key])
+
+    def forget(self, *analyses: Callable[..., object]) -> None:
+        """Free the room of some facts. They are computed again if they are asked for."""
+        for analysis in analyses:
+            self._facts.pop((analysis,), None)
 
 
 def nodes_by_name(graph: Graph) -> dict[str, Node]:
