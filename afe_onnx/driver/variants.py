@@ -16,7 +16,7 @@ from afe_onnx.errors import ModelError
 from afe_onnx.frontend import load_graph
 from afe_onnx.ir.floats import usual_float_flags
 from afe_onnx.ir.storage.access import one_run
-from afe_onnx.ir.storage.text import read_text
+from afe_onnx.ir.storage.text import read_config
 from afe_onnx.ir.storage.writer import MAX_INLINE_BYTES
 from afe_onnx.runtime.execute.runs import Progress
 from afe_onnx.runtime.samples import Data
@@ -34,7 +34,6 @@ _CONFIG, _SECTION, _EXTERNAL = (
     "transformers.js_config",
     "use_external_data_format",
 )
-_MOST_CONFIG_BYTES = 64 << 20
 
 
 @dataclass
@@ -91,12 +90,11 @@ class _Config:
 
     def __init__(self, folder: Path) -> None:
         path = folder / _CONFIG
-        text = read_text(path, _MOST_CONFIG_BYTES, ModelError) if path.is_file() else "{}"
-        try:
-            self._document = json.loads(text)
-            self._section: dict[str, Any] = dict(self._document.get(_SECTION) or {})
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
-            raise ModelError(f"{path} is no JSON object ({error}); download it again") from error
+        self._document = read_config(path, ModelError) if path.is_file() else {}
+        section = self._document.get(_SECTION) or {}
+        if not isinstance(section, dict):
+            raise ModelError(f"{_SECTION} in {path} is no JSON object; download it again")
+        self._section: dict[str, Any] = dict(section)
 
     def data_files(self, model: Path, nbytes: int) -> dict[str, int]:
         """The weight files that transformers.js will fetch for a model."""

@@ -201,8 +201,20 @@ def test_a_plugin_is_judged_by_what_it_wrote():
     assert annotate_model(model, sound, data=SAMPLES).verdict is None
 
 
-@pytest.mark.parametrize("data", [None, SAMPLES])
-def test_an_output_that_does_not_load_is_refused(data):
+@pytest.mark.parametrize("target", ["qdq", "weights", "fp16"])
+def test_a_large_output_gets_the_same_verdict_a_piece_at_a_time(target, monkeypatch):
+    whole = annotate_model(model := mlp(256, 3), target, data=SAMPLES).verdict
+    monkeypatch.setattr("afe_onnx.driver.reading._WHOLE_BYTES", 0)
+    monkeypatch.setattr("afe_onnx.runtime.execute.pieces.PIECE_BYTES", 0)
+    monkeypatch.delattr("afe_onnx.driver.reading.default_session")
+    in_pieces = annotate_model(model, target, data=SAMPLES).verdict
+    assert in_pieces.score == pytest.approx(whole.score, abs=0.5)
+
+
+@pytest.mark.parametrize(("data", "whole_bytes"), [(None, 1e9), (SAMPLES, 1e9), (SAMPLES, 0)])
+def test_an_output_that_does_not_load_is_refused(data, whole_bytes, monkeypatch):
+    monkeypatch.setattr("afe_onnx.driver.reading._WHOLE_BYTES", whole_bytes)
+
     def misfit(rewrite, plan, target):
         (node,) = plan.graph.nodes_of("MatMul")
         rewrite.rewire((node, 1), rewrite.add_weight("wide", np.zeros((256, 256), "d")))

@@ -251,10 +251,10 @@ def best_transform(
         offers = list(trial.offers(plain))
         offers += trial.offers(None) if plain and options.is_stepwise else ()
         if options.may_rotate and Blocks.of(region.size):
-            block = block_size(graph, layers, options.slowness)
-            has_fold = bool(free_block(graph, layers))
+            free = free_block(graph, layers)
+            block = free or block_size(graph, layers, options.slowness)
             for change in _balanced(region, channels, trial.readers, options.rounds_inputs):
-                offers += trial.offers(change, block, has_fold and not region.added_nodes(change))
+                offers += trial.offers(change, block, bool(free) and not region.added_nodes(change))
     # An attention that mostly looks nowhere gives a rare token ten times what any sample shows.
     needs_scales = may_differ if options.is_dynamic else reads_attention
     if options.may_scale_rows and any(needs_scales(graph, layer.node) for layer in layers):

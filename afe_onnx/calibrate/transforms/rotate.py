@@ -132,7 +132,7 @@ def rotate(graph: Graph) -> Graph:
             readers.setdefault(layer.node.inputs[0], []).append(layer)
     sizes: dict[str, int] = {}
     for layers in readers.values():
-        size = block_size(graph, layers)
+        size = free_block(graph, layers) or block_size(graph, layers)
         sizes.update((layer.node.name, size) for layer in layers)
     return rotated(graph, sizes)
 
@@ -145,8 +145,6 @@ def block_size(graph: Graph, readers: list[Linear], slowness: float = 1) -> int:
 
     `slowness` is the time of these products over that of int8 ones.
     """
-    if free := free_block(graph, readers):
-        return free
     node = origin(readers[0].node.inputs[0], lambda node: node.op in RESHAPES).producer
     composite = graph.fact(composites).get(node) if node else None
     is_written_out = composite is not None and not composite.kind.is_norm

@@ -1,7 +1,9 @@
 """Read a text file, however an editor or a spreadsheet saved it."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from afe_onnx.errors import AfeError, first_line
 from afe_onnx.ir.storage.access import note_inputs
@@ -9,6 +11,7 @@ from afe_onnx.ir.storage.access import note_inputs
 _OWN_FILES = Path(__file__).parents[2]
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _SHORT = 16  # bytes, below which chardet does not consider UTF-16
+_MOST_CONFIG_BYTES = 64 << 20
 
 
 def read_text(path: Path, max_bytes: int, refusal: type[AfeError], is_prose: bool = False) -> str:
@@ -38,6 +41,14 @@ def read_text(path: Path, max_bytes: int, refusal: type[AfeError], is_prose: boo
         ) from error
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff")
+
+
+def read_config(path: Path, refusal: type[AfeError]) -> dict[str, Any]:
+    """A JSON object that comes with a model, such as its config.json."""
+    try:
+        return {**json.loads(read_text(path, _MOST_CONFIG_BYTES, refusal))}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise refusal(f"{path} is no JSON object ({error}); download it again") from error
 
 
 def _decoded(data: bytearray, is_prose: bool) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ import numpy as np
 from afe_onnx.analysis.caches import Dims, past_dims
 from afe_onnx.errors import DataError
 from afe_onnx.ir.graph import Graph
-from afe_onnx.ir.storage.text import read_text
+from afe_onnx.ir.storage.text import read_config
 from afe_onnx.ir.weight import Array
 from afe_onnx.runtime.execute.replay import Run
 from afe_onnx.runtime.execute.runs import Progress
@@ -22,7 +21,6 @@ from afe_onnx.runtime.samples.text import files_beside, token_feeds
 # All texts grow in one batch, so they cost only as many passes over the weights as one has tokens.
 TEXTS, TOKENS = 24, 96
 _CONFIGS = ("genai_config.json", "generation_config.json", "config.json")
-_MOST_CONFIG_BYTES = 64 << 20
 _LOGITS = "logits"
 
 
@@ -80,8 +78,8 @@ class Decoder:
 def _first_token(graph: Graph) -> int | None:
     """A model without a token for the start has seen texts begin behind the one for the end."""
     for path in files_beside(graph, *_CONFIGS):
-        with suppress(DataError, ValueError, AttributeError, RecursionError):
-            config = json.loads(read_text(path, _MOST_CONFIG_BYTES, DataError))
+        with suppress(DataError, ValueError, AttributeError):
+            config = read_config(path, DataError)
             section = config.get("model", config)
             for key in ("bos_token_id", "eos_token_id"):
                 if isinstance(token := np.ravel(section.get(key)).tolist()[0], int):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
+from afe_onnx import annotate_model
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime.execute import pieces
 from afe_onnx.runtime.execute.outputs import simulated_outputs
@@ -12,6 +13,7 @@ from afe_onnx.runtime.execute.ranges import measure, measure_beside
 from afe_onnx.runtime.execute.runs import Runs, Split
 from tests.generator import models
 from tests.helpers import in_float, mlp, normal, parse, run
+from tests.networks import network
 
 SAMPLES = [{"x": normal(2, 4, seed=seed), "flag": np.array(seed < 2)} for seed in range(4)]
 
@@ -56,3 +58,28 @@ def test_more_samples_give_no_more_rows(count):
     graph, runs = load_graph(mlp()), Runs([{"x": normal(50, 8)}] * count, Split.of(count))
     (probe,) = observe(graph, [Rows([graph.tensors["r0"]], -1, 8, 80, runs)], runs, "")
     assert 78 <= sum(map(len, probe.take())) <= 80
+
+
+def test_no_cut_takes_an_integer_kernel_apart(monkeypatch):
+    model = network("a = Conv(x, w) r = Relu(a) b = Conv(r, w) y = Relu(b)", w=normal(4, 4, 1, 1))
+    samples = [{"x": normal(1, 4, 4, 4)}]
+    graph = load_graph(annotate_model(model, "qdq", data=samples, plain=True).to_proto())
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
+    cut = pieces.stages(graph, dict.fromkeys(graph.main.outputs, 0))
+    ops = [[node.op_type for node in piece.model.proto.graph.node] for (piece,) in cut]
+    kernels = [each for each in ops if "Conv" in each]
+    assert len(kernels) == 2
+    assert all(each[-1] == "QuantizeLinear" for each in kernels)
+    assert all(each.count("DequantizeLinear") == 2 for each in kernels)
+
+
+def test_outputs_of_several_stages_keep_the_models_order(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
+    text = """g (float[1] x) => (float[1] late, float[1] x, float[1] early) {
+        early = Neg(x) twice = Add(early, early) late = Add(twice, early) }"""
+    runs = Runs.over([{"x": np.float32([value])} for value in (1, 2)])
+    found = simulated_outputs(load_graph(parse(text)), runs)
+    assert [[(name, *values) for name, values in each.items()] for each in found] == [
+        [("late", -3), ("x", 1), ("early", -1)],
+        [("late", -6), ("x", 2), ("early", -2)],
+    ]
