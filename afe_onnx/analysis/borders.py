@@ -73,9 +73,10 @@ def _restoring(graph: Graph, raw: dict[Tensor, None]) -> Iterator[Subject]:
         node = tensor.producer
         return list(filter(is_float, node.inputs)) if node and node.op in _SCALING else []
 
-    sums = list(graph.nodes_of("Add", "Sub"))
-    tail = set(reach(graph.main.outputs if sums else (), scaled))
-    sums = [node for node in sums if node.output in tail]
+    if not any(graph.nodes_of("Add", "Sub")):
+        return
+    tail = set(reach(graph.main.outputs, scaled))
+    sums = [node for node in graph.nodes_of("Add", "Sub") if node.output in tail]
     terms = set(reach((tensor for node in sums for tensor in node.inputs), scaled))
     starts = [tensor for tensor in raw if tensor in terms]
     on_the_way = terms | tail

@@ -47,17 +47,11 @@ if TYPE_CHECKING:
     from afe_onnx.runtime.execute.runs import Runs
     from afe_onnx.runtime.samples import Data, Samples
 
-# The first stage: give a model the shapes, the opset and the layout that its target needs.
-
 
 def prepare(job: Job) -> Job:
     """Make the graph suit the target, and look up the samples, which are not yet run."""
-    target, data, opset, shapes = (
-        job.target,
-        job.options.data,
-        job.options.opset,
-        job.options.shapes,
-    )
+    target, data = job.target, job.options.data
+    opset, shapes = job.options.opset, job.options.shapes
     source, options, warnings = with_fake_quant_as_holders(job.source), target.normalize, []
     source.fact(source_digest)  # it copies the graph, which later would add to the peak of memory
     graph = source
@@ -124,9 +118,6 @@ def _at_opset(graph: Graph, target: Target, chosen: int | None) -> Graph:
     graph = with_opset(graph, chosen or min(max(graph.opset, least), most))
     # A compiler that limits the opset is built on an older onnx, which refuses newer IR versions.
     return with_least_ir_version(graph) if target.normalize.max_opset else graph
-
-
-# The stages from a promote list to a written model. `compile` runs them in order.
 
 
 def request(job: Job) -> Job:

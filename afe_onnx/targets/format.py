@@ -112,7 +112,9 @@ class ScaleFormat(Format):
                 return f"precisions: {coarse} is for weights alone; extend the target weights"
         if not target.lowest.has_grid or sum(p.is_half for p in target.precisions) > 1:
             return "precisions: quantization needs an integer type, and may add floats"
-        for op in () if target.rounds_activations else (*PRODUCTS, *LOOKUPS):
+        if target.rounds_activations:
+            return None
+        for op in (*PRODUCTS, *LOOKUPS):
             kernels = (target.kernel(op, p) for p in target.precisions if p.has_grid)
             if any(kernel.inputs.has_grid or kernel.result.has_grid for kernel in kernels):
                 return (

@@ -29,6 +29,7 @@ class Step:
     for_cpu: bool = False  # it trades float arithmetic for accuracy, which pays on a CPU
     # Of rules.
     is_free: bool = False  # to lower what it raises would gain nothing
+    guards_weights: bool = True  # a weight that only the nodes it raises read stays wide too
     stores_weights: bool = False  # what it raises computes in float, from weights stored small
     keeps_range: bool = False  # what it raises would not fit the low type, so outputs stay high too
     guards_overflow: bool = False  # without it, a model that overflows is not refused
@@ -94,7 +95,7 @@ _BUILT_IN = (
     TIED_TABLE,
     _rule("wide_stream"),
     _rule("coarse_results", typical_rows="results"),
-    _rule("float_attention", for_cpu=True, is_free=True),
+    _rule("float_attention", for_cpu=True, is_free=True, guards_weights=False),
     _rule("float_stem", learns=True, needs_check=True, for_cpu=True, is_free=True),
     FLOAT_FRAMES,
     _transform("estimate_ranges", reads_ranges=True),

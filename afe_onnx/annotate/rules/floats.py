@@ -156,14 +156,16 @@ def _reads_large_constant(node: Node) -> bool:
 
 def _cancelling(graph: Graph) -> Iterator[Subject]:
     """Each sum that the samples show to be far smaller than its terms, with what makes those."""
-    ranges, masked = graph.ranges or {}, graph.fact(masks).masked
+    if not (ranges := graph.ranges):
+        return iter(())
+    masked = graph.fact(masks).masked
 
     def peak(tensor: Tensor) -> float:
         return seen.peak if (seen := ranges.get(tensor.name)) and tensor not in masked else 0
 
     sums = [
         node
-        for node in (graph.nodes_of("Add", "Sub") if ranges else ())
+        for node in graph.nodes_of("Add", "Sub")
         if 0 < MEASURED_LEVEL * peak(node.output) < max(map(peak, node.inputs))
     ]
     results = (node.output for node in sums)

@@ -77,8 +77,9 @@ class Rescaling:
                 result = each[0] - each[1] if node.op == "Div" else each[0] + each[1]
                 each[2:] = [result if bias.name else 0 for bias in node.inputs[2:]]
             self.wanted.update(((node, index), scale) for index, scale in enumerate(each) if scale)
-            for tensor in filter(is_float, node.outputs if result else ()):
-                scales[tensor] = self.made[tensor] = result
+            if result:
+                for tensor in filter(is_float, node.outputs):
+                    scales[tensor] = self.made[tensor] = result
 
     def shift(self, node: Node, by: float) -> None:
         """Add a constant to a node's result, under the same name."""

@@ -101,9 +101,10 @@ class Costs:
     def _is_raised(self, product: Node, plan: Plan) -> bool:
         """Whether a product, or one of its inputs, is above the lowest precision."""
         target, found = self._problem.target, [plan.runs_at(product)]
-        for index, tensor in enumerate(() if self._is_weights_only else product.inputs[:2]):
-            choice = plan.tensors.get(tensor)
-            found.append(plan.operands.get((product, index), choice.precision if choice else None))
+        if not self._is_weights_only:
+            for index, tensor in enumerate(product.inputs[:2]):
+                made = choice.precision if (choice := plan.tensors.get(tensor)) else None
+                found.append(plan.operands.get((product, index), made))
         return any(precision not in (None, target.lowest) for precision in found)
 
 

@@ -174,7 +174,7 @@ class Fitting:
         growth = cost.weight_bytes / (self._costs.start.weight_bytes or 1)
         price = f"{cost.share:.1%} of the MACs"
         price += f" and {growth:.1%} more weight bytes" if round(growth, 3) else ""
-        count = f"{len(entry.lines)} layers; " * (len(entry.lines) > 1)
+        count = f"{len(entry.lines)} layers; " if len(entry.lines) > 1 else ""
         return f"{count}buys {'' if pairs else 'about '}{gain} for {price}"
 
 

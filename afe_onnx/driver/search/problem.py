@@ -34,8 +34,6 @@ from afe_onnx.runtime.metrics.accuracy import Metric
 from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.targets.target import Target
 
-# The units of a search: the layers that a line of its list may name.
-
 
 class Unit(NamedTuple):
     """A layer, or a whole composite. It holds only names, so that it can be pickled."""
@@ -93,9 +91,6 @@ def _anchor(node: Node, start: Precision, target: Target) -> Precision | None:
     """The line that keeps a layer low. A kernel that returns floats needs none."""
     has_kernel = target.format.has_grids and start.has_grid
     return None if has_kernel and target.kernel(node.op, start).float_result else start
-
-
-# Set a search up: what its lines may name, and the original's outputs.
 
 
 @dataclass

@@ -45,7 +45,7 @@ class Journal:
                         key, score = json.loads(line)
                         self.scores[key] = float(score)
             if self.scores:
-                self._append("\n" * bool(lines[-1]))
+                self._append("\n" if lines[-1] else "")
             else:
                 path.touch(0o600)  # no one else needs it
                 path.write_text(heading + "\n")

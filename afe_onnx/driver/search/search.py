@@ -261,7 +261,7 @@ class Search:
         target = self.problem.target
         top = fitting.top if fitting else target.highest
         held = [m.choice.origin for m in self.job.matches if m.choice.precision is not top]
-        causes = [f"the kept lines hold layers lower ({', '.join(held[:3])})"] * bool(held)
+        causes = [f"the kept lines hold layers lower ({', '.join(held[:3])})"] if held else []
         if top.bits < 32:
             causes.append(f"{top} is the most accurate that {target.name} has")
         if self.job.graph.brings_scales:

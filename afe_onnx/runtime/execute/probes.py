@@ -71,7 +71,7 @@ def observe(
             fed = by_tensor.pop(tensor)
             yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
         if graph.fact(weight_bytes) > _WORTH_TRIMMING:
-            trim_heap()
+            _trim_heap()
 
 
 def scattered(values: Array, count: int) -> tuple[Array, int]:
@@ -249,10 +249,7 @@ class Extremes(Rows):
         return np.concatenate(super().take()), extreme
 
 
-# Give freed memory back to the system.
-
-
-def trim_heap() -> None:
-    """glibc keeps the holes between small, long-lived blocks, and each layer leaves some more."""
+def _trim_heap() -> None:
+    """Give back the holes that glibc keeps between long-lived blocks. Each layer leaves some."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -50,8 +50,9 @@ class QuantizeSolver:
             if choice.precision is not self.target.lowest and not self.fixed:
                 yield subject
         # Some kernels take in a MatMul's bias, but no mask or table.
-        takes_any = self.target.quantization.completed.fuses_any_add
-        for node in () if takes_any else self.graph.nodes_of(*BARE_PRODUCTS):
+        if self.target.quantization.completed.fuses_any_add:
+            return
+        for node in self.graph.nodes_of(*BARE_PRODUCTS):
             if bias_of(self.graph, node) is None:
                 yield from (reader for reader in node.output.readers if reader.op == "Add")
 
@@ -262,7 +263,7 @@ def store_stray_weights(plan: Plan, pins: Iterable[Pin]) -> None:
     asked: dict[Subject, Precision] = {
         subject: choice.precision.weights
         for subject, choice in pins
-        if choice.rank > Rank.DEFAULT and choice.origin != "float_attention"  # it guards no weight
+        if choice.rank > Rank.DEFAULT and step_of(choice.origin).guards_weights
     }
     for node in graph.nodes_of(*PRODUCTS):
         layer = Linear.of(graph, node) if node.output.is_static else None
