@@ -10,10 +10,10 @@ from typing import Any
 from afe_onnx.driver.compare.advice import Compared, helpful_lines, proposals
 from afe_onnx.driver.compare.layers import LayerError, Overflow, TensorErrors, find_layers
 from afe_onnx.driver.compare.outputs import OutputFigures, OutputTable, Scores
+from afe_onnx.driver.compare.timing import time_ratio
 from afe_onnx.driver.compare.toolchain import (
     ToolchainFigures,
     open_runner,
-    time_ratio,
     toolchain_figures,
 )
 from afe_onnx.driver.job import Job

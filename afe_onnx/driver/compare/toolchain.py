@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import glob
 import os
-import statistics
 import weakref
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from operator import truediv
 from pathlib import Path
 
 from afe_onnx.driver.compare.outputs import Scores
 from afe_onnx.driver.job import Job
 from afe_onnx.driver.library import sidecar_path
-from afe_onnx.driver.reading import Annotated
-from afe_onnx.errors import DataError, ModelError
 from afe_onnx.frontend import ModelLike, read_model
 from afe_onnx.frontend.index import index_model
-from afe_onnx.ir.graph import Graph, nodes_by_name
+from afe_onnx.ir.graph import nodes_by_name
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.storage import writer
@@ -27,9 +22,6 @@ from afe_onnx.ir.storage.scratch import scratch_folder
 from afe_onnx.ir.types import precision_of
 from afe_onnx.lowering.integer_io import with_float_io
 from afe_onnx.runtime.execute.noise import with_fixed_noise
-from afe_onnx.runtime.execute.outputs import ENOUGH_SECONDS, TimedOutputs, default_session
-from afe_onnx.runtime.metrics.difference import Outputs
-from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.runtime.runners import Runner, RunnerLike, load_runner
 from afe_onnx.targets.format import Sidecars
 from afe_onnx.targets.target import Target
@@ -108,28 +100,3 @@ def _mismatches(runner: Runner, plan: Plan, target: Target) -> list[Mismatch]:
         if planned and planned.activations != actual:
             found.append(Mismatch(name, planned, actual))
     return found
-
-
-# How long an output takes to run beside its original, on this machine.
-
-
-def time_ratio(
-    original: Graph, output: Annotated, evaluator: Evaluator, actual: Iterable[Outputs] | None
-) -> float | None:
-    """None where onnxruntime cannot run the output as it is meant. Timed outputs spare a run."""
-
-    def seconds(graph: Graph, outputs: Iterable[Outputs] | None) -> list[float]:
-        if isinstance(outputs, TimedOutputs):
-            return outputs.seconds
-        run = default_session(graph, evaluator.runs.providers)
-        return TimedOutputs(run, evaluator.runs.only([0]), "timing both models").seconds
-
-    if output.reading.roundings or output.reading.marks:
-        return None
-    try:
-        before, after = seconds(original, evaluator.expected), seconds(output.graph, actual)
-    except (ModelError, DataError):
-        return None
-    ratios = list(map(truediv, after, before))
-    # Of short runs, only the first is repeated often enough.
-    return float(statistics.median(ratios) if sum(before) >= ENOUGH_SECONDS else ratios[0])

@@ -6,7 +6,8 @@ import onnxruntime as ort
 import pytest
 
 from afe_onnx import AfeError, annotate_model, compare_models, search_list
-from afe_onnx.driver.search.search import Aim, Search
+from afe_onnx.driver.search.real_errors import Aim
+from afe_onnx.driver.search.search import Search
 from tests.helpers import mlp, normal, parse, run
 
 
