@@ -91,6 +91,14 @@ def test_a_skip_connection_is_quantized_on_its_residual_input_alone(skip, expect
     assert quantized(output) == expected
 
 
+def test_a_result_that_its_own_kernel_adds_is_never_rounded(tmp_path):
+    (path := tmp_path / "adding.toml").write_text(
+        'format = 1\nextends = "qdq"\n[[kernels]]\nfloat_result = true\nadds_residual = true\n'
+    )
+    model = network("b = Conv(x, point) s = Add(b, x) y = Conv(s, point)")
+    assert quantized(annotated(model, path, data=IMAGES, plain=True)) == {"x", "s"}
+
+
 def test_the_add_after_a_float_layer_is_not_quantized():
     model = network("b = Conv(x, point) y = Add(b, x)")
     assert quantized(annotated(model, INT8, ["b float16"], data=IMAGES)) == set()

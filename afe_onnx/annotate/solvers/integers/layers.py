@@ -223,6 +223,9 @@ class Demands:
         )
 
     def _reading(self, operand: Operand) -> Kernel | None:
+        product = self.layers.adder_of(operand[0])
+        if product and tensor_at(operand) in product.sites:  # it never leaves that kernel
+            return None
         return self.kernel(self.layers.by_node.get(operand[0]))
 
     def _is_picked_from(self, tensor: Tensor) -> bool:
