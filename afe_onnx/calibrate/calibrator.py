@@ -17,7 +17,7 @@ from afe_onnx.calibrate import transforms
 from afe_onnx.calibrate.calibration import Calibration, Record, Refinements
 from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.refiners import ask_refiners
-from afe_onnx.calibrate.refiners.study import Study
+from afe_onnx.calibrate.refiners.study import Study, enough_runs
 from afe_onnx.calibrate.transforms import transformed
 from afe_onnx.calibrate.transforms.balance import Balance, Balanced
 from afe_onnx.calibrate.transforms.factors import Shaping
@@ -75,11 +75,20 @@ class Calibrator:
 
     def with_samples(self, graph: Graph, runs: Runs) -> Calibration:
         """Transform the graph, measure it, and refine its rounding."""
-        holdout = Holdout(graph, runs)
+        if not self._learns(graph):
+            holdout = Holdout(graph, runs)
+            state = self._checked(Calibration(graph, holdout=holdout), holdout)
+            return self._measured(self._with_rows_apart(state), runs)
+        # Every sample may widen a range, while moments and GPTQ need only so many rows.
+        reads_all = self._needs_ranges or any(step.plugin for step in self.target.steps)
+        holdout = Holdout(graph, runs if reads_all else enough_runs(graph, runs))
         state = Calibration(graph, holdout=holdout)
-        if self._learns(graph):
-            return self._learned(*self._checked_balance(state, holdout), holdout)
-        return self._measured(self._with_rows_apart(self._checked(state, holdout)), runs)
+        return self._learned(*self._checked_balance(state, holdout), holdout)
+
+    @property
+    def _needs_ranges(self) -> bool:
+        target = self.target
+        return target.rounds_activations or not target.format.has_grids or bool(target.half)
 
     def _learns(self, graph: Graph) -> bool:
         is_free = self.target.format.has_grids and not graph.brings_scales
@@ -98,8 +107,7 @@ class Calibrator:
 
     def _measured(self, state: Calibration, runs: Runs | None) -> Calibration:
         target = self.target
-        is_needed = target.rounds_activations or not target.format.has_grids or target.half
-        if runs is None or state.graph.ranges is not None or not is_needed:
+        if runs is None or state.graph.ranges is not None or not self._needs_ranges:
             return state
         percentile = target.quantization.percentile if target.format.has_grids else None
         ranges = measure(state.graph, runs, percentile or 100)

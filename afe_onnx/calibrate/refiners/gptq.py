@@ -18,7 +18,7 @@ from afe_onnx.calibrate.disk_cache import CachedWeight
 from afe_onnx.calibrate.grids import Grids
 from afe_onnx.calibrate.matrices import Matrix, OnGrid, RoundingError
 from afe_onnx.calibrate.pairs import PAIR_LIMIT
-from afe_onnx.calibrate.refiners.study import InputRows, Study
+from afe_onnx.calibrate.refiners.study import MOST_ROWS, InputRows, Study
 from afe_onnx.calibrate.weights import block_grid
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid, Spec
@@ -30,7 +30,6 @@ _VALUES = 1 << 22  # of a weight that are rounded together
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.5
 _NOISE, _FEW_ROWS = 0.5, 4
 _ROUNDOFF = 1e-4  # of the Hessian, whose sums are float32
-_ROWS = 4096
 _MOST_INPUTS = 1 << 14  # the Hessian has so many rows and columns
 _WORTH_IT = 0.25  # the weights' error, beside that of the inputs
 
@@ -61,7 +60,8 @@ def gptq(study: Study) -> None:
             key = frozenset(node.inputs[0] for node in nodes), matrix.axis, matrix.inputs
             alike.setdefault(key, []).append(_Weight(nodes, matrix, spec))
     for weights in alike.values():
-        study.ask_rows(weights[0].nodes, weights[0].matrix, _ROWS, partial(_start, study, weights))
+        nodes, matrix, _ = weights[0]
+        study.ask_rows(nodes, matrix, MOST_ROWS, partial(_start, study, weights))
 
 
 class _Weight(NamedTuple):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 from operator import add
+from random import Random
 from typing import NamedTuple
 
 from afe_onnx.runtime.execute.session import Feeds
@@ -116,6 +118,15 @@ class Runs:
     def only(self, indices: Iterable[int]) -> Runs:
         """Other samples of the same set."""
         return replace(self, split=Split(tuple(indices), ()))
+
+    def thinned(self, count: int) -> Runs:
+        """About so many of these samples, chosen with a seed. The same share is held back."""
+        share, random = min(count / len(self), 1), Random(0)
+        fitted, held_back = (
+            tuple(sorted(random.sample(part, math.ceil(share * len(part)))))
+            for part in (self.split.fitted, self.split.held_back)
+        )
+        return replace(self, split=Split(fitted, held_back))
 
     def of(self, samples: Collection[Feeds] | Spool[Feeds]) -> Runs:
         """Other samples, none of them held back, to run in the same way."""

@@ -203,6 +203,17 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
     assert score.call_count == scored
 
 
+@pytest.mark.parametrize(
+    ("target", "rows", "used"),
+    [("weights", 512, 33), ("weights", 64, 65), ("weights", 2, 112), ("qdq", 512, 112)],
+)
+def test_weights_alone_learn_from_as_many_samples_as_give_enough_rows(target, rows, used):
+    samples = [{"x": correlated(seed, rows)} for seed in range(128)]
+    result = annotate_model(dense(normal(32, 160)), target, data=samples)
+    assert len(result.job.calibration.holdout.all_runs) == used
+    assert result.job.calibration.refinements.means or result.job.calibration.refinements.weights
+
+
 @pytest.mark.parametrize(("large", "taken"), [(11, ["large", "a"]), (5, ["a", "b", "c", "d"])])
 def test_the_budget_makes_room_for_a_large_weight_that_is_worth_it(large, taken):
     gains = {"a": 4, "b": 3, "c": 1.5, "d": 1.4, "large": large}
