@@ -5,6 +5,7 @@ Nothing here looks at the promote list, so one calibration serves every list of 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -17,7 +18,7 @@ from afe_onnx.calibrate import transforms
 from afe_onnx.calibrate.calibration import Calibration, Record, Refinements
 from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.refiners import ask_refiners
-from afe_onnx.calibrate.refiners.study import Study, enough_runs
+from afe_onnx.calibrate.refiners.study import MOST_ROWS, Study
 from afe_onnx.calibrate.transforms import transformed
 from afe_onnx.calibrate.transforms.balance import Balance, Balanced
 from afe_onnx.calibrate.transforms.factors import Shaping
@@ -45,6 +46,8 @@ from afe_onnx.targets.steps import (
 from afe_onnx.targets.target import Target
 
 _ENOUGH_TO_CHECK = 8  # held-back samples
+_VARIED_RUNS = 32  # however many rows each has; with 12, a language model's KL rose by a seventh
+_ENOUGH_ROWS = 2048  # for the moments of channels
 _ROUGH_KL = 1.5  # a few samples can be off by so much, which is no evidence against clipping
 
 
@@ -75,15 +78,20 @@ class Calibrator:
 
     def with_samples(self, graph: Graph, runs: Runs) -> Calibration:
         """Transform the graph, measure it, and refine its rounding."""
-        if not self._learns(graph):
-            holdout = Holdout(graph, runs)
-            state = self._checked(Calibration(graph, holdout=holdout), holdout)
-            return self._measured(self._with_rows_apart(state), runs)
-        # Every sample may widen a range, while moments and GPTQ need only so many rows.
-        reads_all = self._needs_ranges or any(step.plugin for step in self.target.steps)
-        holdout = Holdout(graph, runs if reads_all else enough_runs(graph, runs))
+        holdout = Holdout(graph, runs)
         state = Calibration(graph, holdout=holdout)
-        return self._learned(*self._checked_balance(state, holdout), holdout)
+        if self._learns(graph):
+            return self._learned(*self._checked_balance(state, holdout), holdout)
+        return self._measured(self._with_rows_apart(self._checked(state, holdout)), runs)
+
+    def _may_skip_samples(self, graph: Graph, runs: Runs) -> bool:
+        """Every sample may widen a range, while moments and GPTQ need only so many rows.
+
+        Where runs take other paths or read each other's outputs, no sample stands for another.
+        """
+        if len(runs) <= _VARIED_RUNS or runs.has_states or graph.scopes[1:]:
+            return False
+        return not self._needs_ranges and not any(step.plugin for step in self.target.steps)
 
     @property
     def _needs_ranges(self) -> bool:
@@ -168,7 +176,9 @@ class Calibrator:
 
     def _learned(self, plain: Calibration, balanced: Balanced, holdout: Holdout) -> Calibration:
         """Apply every step that learns, and keep them if they help on the held-back samples."""
-        runs, (graph, changed, estimated) = holdout.all_runs, balanced
+        runs, (graph, changed, estimated, rows_per_run) = holdout.all_runs, balanced
+        if rows_per_run and self._may_skip_samples(graph, runs):
+            runs = runs.thinned(max(math.ceil(MOST_ROWS / rows_per_run), _VARIED_RUNS))
         if self.target.quantization.percentile is None:  # which is the user's word on ranges
             plain, graph = plain.on(with_live_ranges(plain.graph)), with_live_ranges(graph)
         full = self._refined(self._with_rows_apart(plain.on(graph)), runs, estimated)
@@ -236,6 +246,12 @@ class Calibrator:
     def _balanced(self, state: Calibration, holdout: Holdout) -> tuple[Calibration, Balanced]:
         """Measure the regions, and if possible the ranges in the same run."""
         graph, target, runs = state.graph, self.target, holdout.all_runs
+        if self._may_skip_samples(graph, runs):
+            balance = self._balance(graph, few := runs.thinned(_VARIED_RUNS))
+            for probe in observe(graph, balance.probes, few, "calibrating"):
+                balance.take(probe)
+            if balance.rows >= _ENOUGH_ROWS:  # or else samples are small, and little time is lost
+                return state, balance.finish(None)
         balance = self._balance(graph, runs)
         outputs = holdout.probes_for(graph) if self._scores_offers(holdout) else ()
         probes = [*balance.probes, *outputs]

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median
 from typing import Any, TypeVar
 
-from afe_onnx.analysis.linear import Linear
-from afe_onnx.analysis.ops import PRODUCTS
 from afe_onnx.calibrate.calibration import Refinements
 from afe_onnx.calibrate.disk_cache import DiskCache
 from afe_onnx.calibrate.matrices import Matrix, RoundingError
 from afe_onnx.errors import blaming_plugin
-from afe_onnx.ir.graph import Graph, Node, Tensor, is_enterable
+from afe_onnx.ir.graph import Node, Tensor, is_enterable
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.weight import Array, Extent
 from afe_onnx.runtime.execute.probes import Probe, Rows, observe
@@ -28,7 +24,6 @@ from afe_onnx.targets.target import Target
 P = TypeVar("P", bound=Probe)
 T = TypeVar("T")
 MOST_ROWS = 4096  # of a product's input, that any refiner reads
-_LEAST_RUNS, _COUNTED_RUNS = 32, 4
 _ROOM = 256 << 20  # bytes, for tasks that run or wait at once; a larger one runs alone
 
 
@@ -111,28 +106,6 @@ class Study:
             self._make_room(-1)
         for step in self.afterwards:
             step()
-
-
-def enough_runs(graph: Graph, runs: Runs) -> Runs:
-    """As many samples as give a typical product all the rows that are read of it.
-
-    Where runs take other paths or read each other's outputs, no sample stands for another.
-    """
-    layers = filter(None, (Linear.of(graph, node) for node in graph.nodes_of(*PRODUCTS)))
-    widths = {layer.node.inputs[0]: layer.channels("inputs") for layer in layers}
-    sizes = [_Size(tensor) for tensor in widths if tensor.is_activation]
-    if len(runs) <= _LEAST_RUNS or runs.has_states or graph.scopes[1:] or not sizes:
-        return runs
-    few = runs.thinned(_COUNTED_RUNS)
-    rows = median(p.size / widths[p.tensor] for p in observe(graph, sizes, few, "counting rows"))
-    return runs.thinned(max(math.ceil(MOST_ROWS * len(few) / (rows or 1)), _LEAST_RUNS))
-
-
-class _Size(Probe):
-    size = 0
-
-    def add(self, values: Array, is_held_back: bool) -> None:
-        self.size += values.size
 
 
 def _share_rows(learners: Iterable[_Learner], probe: Rows) -> None:

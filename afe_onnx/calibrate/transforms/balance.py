@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from statistics import median
 from typing import NamedTuple
 
 from afe_onnx.analysis.linear import Linear
@@ -34,6 +35,7 @@ class Balanced(NamedTuple):
     graph: Graph
     steps: Counter[str]  # each transform, and in how many places it applies
     estimated: list[str]  # new tensors, whose ranges are yet to be measured
+    rows_per_run: float = 0  # of a typical product's input; 0 if none was seen
 
 
 class Balance:
@@ -49,7 +51,7 @@ class Balance:
         may_add: bool = True,
     ) -> None:
         self.graph, self._shaping, self._is_checked = graph, shaping, bool(runs.split.held_back)
-        self._may_copy, self._may_add = may_copy, may_add
+        self._may_copy, self._may_add, self._fitted = may_copy, may_add, len(runs.split.fitted)
         self._channels: dict[Region, dict[Tensor, Channels]] = {}
         self._rows: dict[Region, Extremes] = {}
         self._waiting: dict[Probe, tuple[list[Region], set[Probe]]] = {}
@@ -104,6 +106,12 @@ class Balance:
             whole = replace(whole, can_scale=False, can_shift=False)
         return best_transform(self.graph, whole, channels, rows, plain, self._shaping)
 
+    @property
+    def rows(self) -> float:
+        """How many rows to fit to a typical product has had so far."""
+        counts = [self._channels[r][tensor].count for r in self._channels for tensor in r.rounded]
+        return median(counts or [0])
+
     def finish(self, ranges: Ranges | None) -> Balanced:
         """The new graph, with ranges if there were any."""
         editor, steps = RegionEditor(self.graph, ranges or {}, not self._may_copy), Counter[str]()
@@ -125,9 +133,9 @@ class Balance:
         before = replace(
             before, ranges=ranges if before is self.graph or ranges is None else before.ranges
         )
-        graph = rows_scaled(rotated(before, rotating), scaling)
+        graph, rows = rows_scaled(rotated(before, rotating), scaling), self.rows / self._fitted
         if graph is before or before.ranges is None:
-            return Balanced(graph, steps, [])
+            return Balanced(graph, steps, [], rows)
         known = dict(before.ranges)
         new = [
             t for t in graph.tensors.values() if t.is_activation and t.name not in before.tensors
@@ -135,7 +143,7 @@ class Balance:
         for tensor in new:
             peak = max((peaks.get(node.name, 1) for node in tensor.readers), default=1)
             known[tensor.name] = Extent(-peak, peak)
-        return Balanced(replace(graph, ranges=known), steps, [tensor.name for tensor in new])
+        return Balanced(replace(graph, ranges=known), steps, [tensor.name for tensor in new], rows)
 
 
 def _apart(regions: Iterable[Region]) -> Iterable[Region]:

@@ -14,6 +14,7 @@ from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.matrices import OnGrid
 from afe_onnx.calibrate.refiners.gptq import HessianFactor
 from afe_onnx.ir.grid import Grid
+from afe_onnx.runtime.execute import probes
 from afe_onnx.targets import load_target
 from tests.helpers import mlp, normal, parse, run
 
@@ -204,14 +205,19 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
 
 
 @pytest.mark.parametrize(
-    ("target", "rows", "used"),
-    [("weights", 512, 33), ("weights", 64, 65), ("weights", 2, 112), ("qdq", 512, 112)],
+    ("target", "rows", "passes"),
+    [
+        ("weights", 512, {33}),
+        ("weights", 100, {33, 42}),
+        ("weights", 2, {33, 112}),
+        ("qdq", 512, {112}),
+    ],
 )
-def test_weights_alone_learn_from_as_many_samples_as_give_enough_rows(target, rows, used):
+def test_weights_alone_learn_from_as_many_samples_as_give_enough_rows(target, rows, passes):
     samples = [{"x": correlated(seed, rows)} for seed in range(128)]
-    result = annotate_model(dense(normal(32, 160)), target, data=samples)
-    assert len(result.job.calibration.holdout.all_runs) == used
-    assert result.job.calibration.refinements.means or result.job.calibration.refinements.weights
+    with patch.object(probes, "tapped_stages", side_effect=probes.tapped_stages) as tapped:
+        annotate_model(dense(normal(32, 160)), target, data=samples)
+    assert {len(call.args[2]) for call in tapped.call_args_list} == passes
 
 
 @pytest.mark.parametrize(("large", "taken"), [(11, ["large", "a"]), (5, ["a", "b", "c", "d"])])
