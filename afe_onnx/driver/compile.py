@@ -79,6 +79,6 @@ def retry(job: Job) -> Job:
         # The goal comes first, though the verdict then has no unseen sample left.
         return compile(without_unseen_samples(job), raise_layers, evaluate)
     is_poor = job.verdict.reached is None and job.verdict.grade == "poor"
-    if is_poor and (better := rescue(job)) is not job:
+    if is_poor and (better := rescue(job)).raised != job.raised:
         return compile(better, annotate, evaluate)
     return job

@@ -76,6 +76,7 @@ class Job:
     matches: tuple[Match, ...] = ()  # the lines of the promote list
     runs: Runs | None = None  # the samples to check on, if the target or a metric has use for them
     raised: tuple[Match, ...] = ()  # lines that afe has found by measuring; the list overrides them
+    has_spent_all: bool = False  # the largest budget for those, so that no retry could do better
     shortfall: float | None = None  # the best score that a search for the goal got, if it missed
     notes: tuple[str, ...] = ()  # and what limits it
     _plan: Plan | None = field(default=None, kw_only=True)

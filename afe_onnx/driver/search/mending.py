@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from afe_onnx.annotate.chooser import Candidate
+from afe_onnx.annotate.chooser import Candidate, Line
 from afe_onnx.annotate.lists.resolve import Match
 from afe_onnx.driver.job import Job
 from afe_onnx.driver.search import workers
@@ -65,7 +65,7 @@ def without_unseen_samples(job: Job) -> Job:
 def raise_worst_layers(job: Job) -> Job:
     """Where the held-back accuracy is not good, find the few layers at fault and raise them.
 
-    The list's own lines stay.
+    A result that would stay poor gets the larger budget at once. The list's own lines stay.
     """
     target, holdout, accuracy = job.target, job.calibration.holdout, job.calibration.accuracy
     if not _may_raise(job, _USUAL) or not holdout or not accuracy:
@@ -77,25 +77,27 @@ def raise_worst_layers(job: Job) -> Job:
     # Narrow weights are a trade that the user has chosen, so only a poor result is mended.
     if metric.reaches(accuracy.value, metric.good if target.rounds_activations else metric.poor):
         return job
-    return _raised(job, holdout.runs, metric, _USUAL)
+    return _raised(job, holdout.runs, metric, [_USUAL, _IF_POOR])
 
 
 def rescue(job: Job) -> Job:
-    """The same for a result that is poor, and so is worth more. It may return the job itself."""
-    if not _may_raise(job, _IF_POOR) or not (holdout := job.calibration.holdout):
+    """The same for a result that is poor, and so is worth more."""
+    holdout = job.calibration.holdout
+    if job.has_spent_all or not _may_raise(job, _IF_POOR) or not holdout:
         return job
     indices = holdout.runs.split.fitted
     runs = holdout.runs if holdout.runs.has_states else holdout.runs.only(indices[:_MOST_SAMPLES])
     # KL may be small though the answers change, so the noise itself is what must fall.
     is_heard = job.verdict and job.verdict.metric == SPECTRUM.name
-    return _raised(job, runs, SPECTRUM if is_heard else POOLED_SQNR, _IF_POOR)
+    return _raised(job, runs, SPECTRUM if is_heard else POOLED_SQNR, [_IF_POOR])
 
 
 def _may_raise(job: Job, budget: Budget) -> bool:
     return RAISE_WORST in job.target.steps and job.graph.fact(weight_bytes) <= budget.largest
 
 
-def _raised(job: Job, runs: Runs, metric: Metric, budget: Budget) -> Job:
+def _raised(job: Job, runs: Runs, metric: Metric, budgets: list[Budget]) -> Job:
+    """With the lines of the first budget that leaves the result better than poor."""
     plain = replace(job, raised=())
     scorer = CandidateScorer(Problem.of_all_layers(plain, runs, metric))
     if not scorer.problem.units:
@@ -103,12 +105,17 @@ def _raised(job: Job, runs: Runs, metric: Metric, budget: Budget) -> Job:
     with workers.threads(scorer) as pool:
         scores, costs = ScoreCache(pool, Journal(None, ""), runs.progress), Costs(scorer)
         fitting = Fitting(scores, costs, Split(tuple(range(len(runs))), ()))
-        before = fitting.error(Candidate())
-        shares = fitting.worst_within(
-            partial(_fits, scorer, costs, budget), _AIM * metric.to_error(metric.good)
-        )
-        if not fitting.error(frozenset(shares)) * _LEAST_GAIN < before:
-            return job
+        left = before = fitting.error(Candidate())
+        shares, aim = dict[Line, float](), _AIM * metric.to_error(metric.good)
+        for budget in budgets:
+            found = fitting.worst_within(partial(_fits, scorer, costs, budget), aim)
+            if (error := fitting.error(frozenset(found))) < min(left, before / _LEAST_GAIN):
+                shares, left = found, error
+            if left <= metric.to_error(metric.poor):
+                break
+    job = replace(job, has_spent_all=budget is _IF_POOR)
+    if not shares:
+        return job
     nodes, lines = job.graph.fact(nodes_by_name), []
     for (index, precision), share in shares.items():
         unit, reason = scorer.problem.units[index], f"it made {share:.0%} of the measured error"
@@ -120,9 +127,11 @@ def _raised(job: Job, runs: Runs, metric: Metric, budget: Budget) -> Job:
 
 
 def _fits(scorer: CandidateScorer, costs: Costs, budget: Budget, candidate: Candidate) -> bool:
-    problem, cost, start = scorer.problem, costs.of(candidate), costs.start
+    problem = scorer.problem
+    if len(candidate) > max(_FEW_LAYERS, budget.layers * len(problem.units)):
+        return False
+    cost, start = costs.of(candidate), costs.start
     share, added_bytes = cost.share - start.share, cost.weight_bytes - start.weight_bytes
     is_quick = share <= budget.work or share * costs.all_macs <= _FREE_MACS
     is_small = added_bytes <= max(budget.work * start.weight_bytes, _FREE_BYTES)
-    is_few = len(candidate) <= max(_FEW_LAYERS, budget.layers * len(problem.units))
-    return is_few and is_small and (is_quick or not problem.target.rounds_activations)
+    return is_small and (is_quick or not problem.target.rounds_activations)
