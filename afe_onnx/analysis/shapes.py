@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from itertools import chain
 
-from onnx import GraphProto, shape_inference
+from onnx import GraphProto, TypeProto, shape_inference
 from onnx.checker import ValidationError
 
 from afe_onnx.analysis.linear import axes_of
@@ -15,10 +16,8 @@ from afe_onnx.analysis.ops import BARE_PRODUCTS, CONVOLUTIONS, PRODUCTS, UPSAMPL
 from afe_onnx.analysis.quantized import own_products
 from afe_onnx.analysis.walks import source
 from afe_onnx.ir.constants import view_of
-from afe_onnx.ir.graph import Graph, Node, Tensor, subgraphs
+from afe_onnx.ir.graph import Graph, Node, Tensor, with_subgraphs
 from afe_onnx.ir.rewrite import Rewrite
-
-# Infer shapes with onnx. That is slow, so it happens only when `graph.fact(shapes)` asks.
 
 Shape = tuple[int | None, ...]
 
@@ -33,25 +32,26 @@ def shapes(graph: Graph) -> dict[Tensor, Shape]:
     proto = graph.model.proto if is_as_read else rewrite.finish().proto
     with suppress(shape_inference.InferenceError, ValidationError, ValueError, RuntimeError):
         proto = shape_inference.infer_shapes(proto)  # if it fails, the declared shapes remain
-    found = _declared(proto.graph, {})
+    found = _declared(with_subgraphs(proto.graph) if graph.scopes[1:] else [proto.graph])
     final = str if is_as_read else rewrite.final_namer()
     known = {t: found[final(name)] for name, t in graph.tensors.items() if final(name) in found}
     return known | {t: t.weight.shape for t in graph.tensors.values() if t.weight}
 
 
-def _declared(graph: GraphProto, parsed: dict[bytes, Shape]) -> dict[str, Shape]:
-    """The shapes by name. Most tensors share theirs with others, so `parsed` remembers each."""
-    found: dict[str, Shape] = {}
-    for info in chain(graph.value_info, graph.input, graph.output):
-        if (tensor := info.type.tensor_type).HasField("shape"):
-            if (key := tensor.SerializeToString()) not in parsed:
-                sizes = (dim.dim_value for dim in tensor.shape.dim)
-                parsed[key] = tuple(size if size > 0 else None for size in sizes)
-            found[info.name] = parsed[key]
-    for node in graph.node:
-        for body in subgraphs(node):
-            found |= _declared(body, parsed)
+def _declared(graphs: Iterable[GraphProto]) -> dict[str, Shape]:
+    """The shapes by name. Most tensors share their type with others, so each is parsed once."""
+    parse, found = cache(_shape_in), {}
+    for graph in graphs:
+        for info in chain(graph.value_info, graph.input, graph.output):
+            if (shape := parse(info.type.SerializeToString())) is not None:
+                found[info.name] = shape
     return found
+
+
+def _shape_in(serialized: bytes) -> Shape | None:
+    tensor = TypeProto.FromString(serialized).tensor_type
+    sizes = (dim.dim_value for dim in tensor.shape.dim)
+    return tuple(size if size > 0 else None for size in sizes) if tensor.HasField("shape") else None
 
 
 def reduction_depth(graph: Graph, node: Node) -> int | None:

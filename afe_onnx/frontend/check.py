@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from itertools import chain
 
-from onnx import GraphProto, NodeProto, checker, shape_inference
+from onnx import NodeProto, checker, shape_inference
 
 from afe_onnx.errors import first_line
-from afe_onnx.ir.graph import Graph, subgraphs
+from afe_onnx.ir.graph import Graph, subgraphs, with_subgraphs
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.rewrite import Rewrite
 
@@ -32,14 +32,15 @@ def new_fault(before: Graph, after: Model, full: bool = False) -> str | None:
     return fault if fault and not fault_in(Rewrite(before).finish(), full) else None
 
 
-def new_fault_in_nodes(before: Graph, after: Model) -> str | None:
-    """As `new_fault`, but for one node of each form, which takes next to no time or memory."""
-    fault = _fault_in_nodes(after)
-    return fault if fault and not _fault_in_nodes(before.model) else None
+def fault_in_new_nodes(rewrite: Rewrite, after: Model) -> str | None:
+    """As `new_fault`, for each form of node that a Rewrite has made. That takes next to no time."""
+    edits, before = rewrite.edits, rewrite.graph.model
+    fault = _fault_in_nodes(chain(*edits.inserted.values(), *edits.replaced.values()), after)
+    return fault if fault and not _fault_in_nodes(before.proto.graph.node, before) else None
 
 
-def _fault_in_nodes(model: Model) -> str | None:
-    proto, packed = model.unpacked
+def _fault_in_nodes(nodes: Iterable[NodeProto], model: Model) -> str | None:
+    proto = model.unpacked[0]
     context = checker.C.CheckerContext()
     context.ir_version = proto.ir_version
     context.opset_imports = {
@@ -47,22 +48,22 @@ def _fault_in_nodes(model: Model) -> str | None:
         for opset in proto.opset_import
     }
     try:
-        for node in _one_of_each_form(chain([proto.graph], map(GraphProto.FromString, packed))):
+        for node in _one_of_each_form(nodes):
             checker.check_node(node, context)
     except checker.ValidationError as error:
         return first_line(error)
     return None
 
 
-def _one_of_each_form(graphs: Iterable[GraphProto]) -> Iterator[NodeProto]:
+def _one_of_each_form(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """A node with subgraphs cannot be checked alone, so their nodes stand for it."""
     seen: set[object] = set()
-    for node in (node for graph in graphs for node in graph.node):
+    for node in nodes:
         form = node.op_type, node.domain, len(node.input), len(node.output), len(node.attribute)
         if form in seen:
             continue
         if bodies := list(subgraphs(node)):
-            yield from _one_of_each_form(bodies)
+            yield from _one_of_each_form(inner for body in bodies for inner in body.node)
         else:
             seen.add(form)
             yield node
@@ -74,7 +75,7 @@ def mend_declared_shapes(model: Model) -> None:
     The main graph's outputs need a shape, and keep theirs wherever the inferred one agrees.
     """
     declared = [deepcopy(info.type) for info in model.proto.graph.output]
-    for graph in _with_subgraphs(model.proto.graph):
+    for graph in with_subgraphs(model.proto.graph):
         for info in chain(graph.value_info, graph.output):
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
@@ -87,9 +88,3 @@ def mend_declared_shapes(model: Model) -> None:
         info.type.CopyFrom(
             old if agrees or not new.type.tensor_type.HasField("shape") else new.type
         )
-
-
-def _with_subgraphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for body in (body for node in graph.node for body in subgraphs(node)):
-        yield from _with_subgraphs(body)

@@ -227,6 +227,13 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield from attribute.graphs
 
 
+def with_subgraphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """A graph, and all that lie inside it."""
+    yield graph
+    for body in (body for node in graph.node for body in subgraphs(node)):
+        yield from with_subgraphs(body)
+
+
 # How values cross the border of a subgraph. Nothing else needs to know If, Loop or Scan.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.errors import TargetError, blaming_plugin
-from afe_onnx.frontend.check import new_fault, new_fault_in_nodes
+from afe_onnx.frontend.check import fault_in_new_nodes, new_fault
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.plan import Pin, Plan
 from afe_onnx.ir.rewrite import Rewrite
@@ -37,7 +37,7 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
     if target.normalize.duplicate_weights == "by-precision" and form.leaves_scales:
         split_by_precision(rewrite, plan)
     writers = (backend_of(form).write, *form.additions)
-    # onnx's checker holds a model twice more, so of a huge one it sees only some nodes. Their
+    # onnx's checker holds a model twice more, so of a huge one it sees only new nodes. Their
     # names and their order are right by construction.
     is_huge = isinstance(target.lowering, str) and len(plan.graph.nodes) > _HUGE
     if isinstance(target.lowering, str):
@@ -48,8 +48,7 @@ def lower(plan: Plan, target: Target) -> tuple[Model, dict[str, Any]]:
     if target.quantization.integer_io and form.writes_pairs:
         model = with_integer_io(model)
     model = normalized(model, target.normalize)
-    check = new_fault_in_nodes if is_huge else new_fault
-    if fault := check(plan.graph, model):
+    if fault := fault_in_new_nodes(rewrite, model) if is_huge else new_fault(plan.graph, model):
         raise TargetError(
             f"{target.name} wrote an invalid model ({fault}); report it to its authors"
         )

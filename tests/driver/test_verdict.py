@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from afe_onnx import DataError, Images, TargetError, annotate_model, compare_models
+from afe_onnx.driver.search import fitting
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime.execute.outputs import simulated_outputs
 from afe_onnx.runtime.execute.runs import Runs, Split
@@ -178,6 +180,13 @@ def test_a_poor_result_is_mended_first():
     assert annotate_model(FRAGILE, load_target(target, plain=True), data=SAMPLES).verdict.score < 14
     result = annotate_model(FRAGILE, target, data=SAMPLES)
     assert result.verdict.grade == "good" and result.plan.precision("a") == "bfloat16"
+
+
+def test_a_result_that_stays_poor_has_its_layers_ranked_once():
+    # The list keeps one of the two fragile products in int8.
+    with patch.object(fitting, "rank", side_effect=fitting.rank) as rank:
+        result = annotate_model(FRAGILE, "qdq", ["p int8"], SAMPLES)
+    assert (result.verdict.grade, rank.call_count) == ("poor", 1)
 
 
 def test_equal_samples_count_once():

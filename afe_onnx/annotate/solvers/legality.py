@@ -83,20 +83,21 @@ def _followers(
     for index in floats:
         groups.setdefault(variables[index], []).append(index)
 
-    def is_legal(index: int) -> bool:
-        return with_precision(types[index], other) in signature.allowed[variables[index]]
+    def are_legal(indices: list[int]) -> bool:
+        kinds = {(types[index], variables[index]) for index in indices}  # a Concat may have many
+        return all(with_precision(t, other) in signature.allowed[name] for t, name in kinds)
 
     is_fused = signature.schema is None
     if is_fused and ("" in groups or any(t.name and not t.type for t in node.outputs)):
         return []  # the installed onnxruntime does not say what would change with it
-    if any(not types[index].startswith("tensor") for index in floats):
+    if not all(spelling.startswith("tensor") for spelling in {types[index] for index in floats}):
         # A sequence and its items have two type variables, but one element type.
         is_settable = floats[0] < count + bool(type_attribute(node))
-        return floats if is_settable and all(map(is_legal, floats)) else []
+        return floats if is_settable and are_legal(floats) else []
     followers = []
     for variable, group in groups.items():
         is_main = variable == variables[main]
-        legal = all(map(is_legal, group))
+        legal = are_legal(group)
         if group[0] >= count:  # no input decides this result's type
             if not is_main and ("stash_type" in signature.attributes or (is_fused and not legal)):
                 continue  # a norm's statistics
