@@ -15,12 +15,10 @@ from afe_onnx.driver.search.scorer import Trial
 from afe_onnx.driver.search.scores import ScoreCache
 from afe_onnx.driver.search.strategy import SHORT_LIST, Goal, Strategy, tries_for
 from afe_onnx.runtime.execute.runs import Split
-from afe_onnx.runtime.metrics.accuracy import SQNR, Metric
-from afe_onnx.runtime.metrics.difference import as_array
+from afe_onnx.runtime.metrics.accuracy import SPECTRUM, SQNR, Metric
 
 NEARLY_ALL = 0.9  # of the MACs
 _RANKING_SAMPLES = 3
-_MANY_VALUES = 1 << 16  # in one sample's outputs, which are then enough to find the worst layers
 _SWITCHES = 0.02  # the price of a line for every unit, so that no line is free
 _WORTH = 0.03  # of the error that is left, for a line to be worth its place
 _SURPRISE = 2  # with so many times the allowed error, the ranking has missed something
@@ -78,9 +76,10 @@ class Fitting:
     def worst_within(self, fits: Callable[[Candidate], bool], aim: float) -> dict[Line, float]:
         """The lines of most value that fit a budget, each with its layer's share of the error."""
         if self._strategy is None:
-            few, first = _few(self._split.fitted), next(iter(self._problem.evaluator.expected))
-            is_telling = sum(as_array(values).size for values in first.values()) >= _MANY_VALUES
-            self._choose_top(few := few[:1] if is_telling else few)
+            few = _few(self._split.fitted)
+            if self._problem.metric is SPECTRUM:  # one waveform has hundreds of frames
+                few = few[:1]
+            self._choose_top(few)
             self._strategy = self._ranked(few)
         return self._strategy.within(fits, aim, _WORTH)
 
