@@ -58,15 +58,15 @@ class Histogram(Probe):
     def add(self, values: Array, is_held_back: bool) -> None:
         values, edge = values.reshape(-1), np.float32(self.extent.peak * _TAIL)
         counts, (some, stride) = self.counts[int(is_held_back)], scattered(values, _COUNTED)
-        counts += stride * self._count(some, (np.abs(some) <= edge) & (some != 0))
+        counts += stride * self._count(some[(np.abs(some) <= edge) & (some != 0)])
         if self.high > edge:
             counts += self._count(values[np.flatnonzero(values > edge)])
         if self.low < -edge:
             counts += self._count(values[np.flatnonzero(values < -edge)])
 
-    def _count(self, values: Array, is_counted: Array | None = None) -> Array:
+    def _count(self, values: Array) -> Array:
         bins = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
-        return np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), is_counted, _BINS)
+        return np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 
 
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
