@@ -31,11 +31,12 @@ def test_the_kit_sees_the_compiler_obey():
 
 
 def test_a_searched_list_reaches_its_goal_on_the_simulator(tmp_path):
-    goal = 41
-    found = search_list(MODEL, TARGET, SAMPLES, goal, on=NncaseRunner)
-    output = saved(tmp_path, found.lines)
-    on = compare_models(MODEL, output, SAMPLES, target=TARGET, on=NncaseRunner).on
-    plan = annotate_model(MODEL, TARGET, found.lines, SAMPLES).plan
+    goal, sample = 33, dict(np.load(SAMPLES))
+    next(iter(sample.values())).flat[0] = 100  # an outlier, which 8 bits cannot hold
+    found = search_list(MODEL, TARGET, sample, goal, on=NncaseRunner)
+    result = annotate_model(MODEL, TARGET, found.lines, sample)
+    output, plan = result.save(tmp_path / "out.onnx")[0], result.plan
+    on = compare_models(MODEL, output, sample, target=TARGET, on=NncaseRunner).on
     products = (node.name for node in plan.graph.nodes_of("Conv", "Gemm"))
     planned = {name for name in products if plan.precision(name).bits > 8}
     assert found.lines and on.sqnr_db >= goal and raised(NncaseRunner(output)) == planned
