@@ -46,7 +46,7 @@ from afe_onnx.targets.steps import (
 from afe_onnx.targets.target import Target
 
 _ENOUGH_TO_CHECK = 8  # held-back samples
-_VARIED_RUNS = 32  # however many rows each has; with 12, a language model's KL rose by a seventh
+_VARIED_RUNS = 64  # however many rows each has; 32 of 175 gave an encoder a tenth more error
 _ENOUGH_ROWS = 2048  # for the moments of channels
 _ROUGH_KL = 1.5  # a few samples can be off by so much, which is no evidence against clipping
 

@@ -207,9 +207,9 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
 @pytest.mark.parametrize(
     ("target", "rows", "passes"),
     [
-        ("weights", 512, {33}),
-        ("weights", 100, {33, 42}),
-        ("weights", 2, {33, 112}),
+        ("weights", 512, {65}),
+        ("weights", 50, {65, 83}),
+        ("weights", 2, {65, 112}),
         ("qdq", 512, {112}),
     ],
 )
