@@ -18,7 +18,7 @@ from afe_onnx.ir.weight import CHUNK, bits_of
 from afe_onnx.runtime.execute.noise import RANDOM, seed_noise
 from afe_onnx.runtime.execute.subgraphs import Exposer
 
-PIECE_BYTES = 48 << 20  # of weights and of what the taps cost, in one stage
+PIECE_BYTES = 64 << 20  # of weights and of what the taps cost, in one stage
 _FUSED = (*CONV_PRODUCTS, *PACKED, "DequantizeLinear")
 _MOST_TAPS = 20  # in one piece; each is a whole activation
 _MOST_PIECES = 24  # in one stage; each has its threads
@@ -48,26 +48,25 @@ def stages(
     those in `excerpts`.
     """
     cutter = _Cutter(graph, taps, excerpts)
+    fed = [tensor for tensor in taps if tensor.is_model_input]
+    costs = list(map(cutter.cost_of, cutter.nodes))
     stage: list[Piece] = []
     run: list[Node] = []
-    fed = [tensor for tensor in taps if tensor.is_model_input]
-    cost, count = sum(taps[tensor] for tensor in fed), len(fed)
-    for node in cutter.nodes:
-        run.append(node)
-        cost += _float_bytes(cutter.constants_of([node])[1])
-        tapped = [*filter(taps.__contains__, node.outputs), *cutter.exposed.get(node, ())]
-        cost, count = cost + sum(map(taps.__getitem__, tapped)), count + len(tapped)
-        cutter.advance(node)
-        if (cost >= PIECE_BYTES or count >= _MOST_TAPS) and cutter.can_cut_after(node):
+    held, left, count = sum(taps[tensor] for tensor in fed), sum(costs), len(fed)
+    for node, cost in zip(cutter.nodes, costs, strict=True):
+        # Each sample goes to disk between two stages, which a few small nodes would not repay.
+        is_full = held + cost >= PIECE_BYTES and min(held, left) >= PIECE_BYTES // 16
+        if run and (is_full or count >= _MOST_TAPS) and cutter.can_cut_after(run[-1]):
             stage.append(cutter.piece(run, fed))
             run, fed, count = [], [], 0
-            if cost >= PIECE_BYTES or len(stage) == _MOST_PIECES:
+            if is_full or len(stage) == _MOST_PIECES:
                 yield stage
-                stage, cost = [], 0
+                stage, held = [], 0
+        run.append(node)
+        cutter.advance(node)
+        held, left, count = held + cost, left - cost, count + len(cutter.taps_of(node))
     if run or fed:
-        stage.append(cutter.piece(run, fed))
-    if stage:
-        yield stage
+        yield [*stage, cutter.piece(run, fed)]
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -156,6 +155,13 @@ class _Cutter:
                 wanted.update(self.reads[node])
                 needed.append(node)
         return needed[::-1]
+
+    def taps_of(self, node: Node) -> list[Tensor]:
+        return [*filter(self.taps.__contains__, node.outputs), *self.exposed.get(node, ())]
+
+    def cost_of(self, node: Node) -> int:
+        weights = _float_bytes(self.constants_of([node])[1])
+        return weights + sum(map(self.taps.__getitem__, self.taps_of(node)))
 
     def advance(self, node: Node) -> None:
         for tensor in self.reads[node]:

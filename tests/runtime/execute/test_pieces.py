@@ -47,10 +47,23 @@ def test_a_sample_overrides_an_inputs_default():
 
 
 def test_a_piece_holds_only_its_own_weights(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 2 * 64 * 64 * 4)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 5 * 64 * 64 * 2)
     graph = load_graph(mlp(64, 6))
     cut = pieces.stages(graph, {graph.tensors["y"]: 0})
-    assert [len(piece.model.proto.graph.initializer) for (piece,) in cut] == [2, 2, 2, 0]
+    assert [len(piece.model.proto.graph.initializer) for (piece,) in cut] == [2, 2, 2]
+
+
+def test_a_large_head_gets_a_stage_of_its_own_and_keeps_its_bias(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 64 * 1024)
+    model = network(
+        "a = MatMul(x, u) b = MatMul(a, w) y = Add(b, bias)",
+        u=normal(64, 64),
+        w=normal(64, 512),
+        bias=normal(512),
+    )
+    graph = load_graph(model)
+    cut = pieces.stages(graph, {graph.tensors["y"]: 0})
+    assert [piece.outputs for (piece,) in cut] == [["a"], ["y"]]
 
 
 @pytest.mark.parametrize("count", [8, 200])
