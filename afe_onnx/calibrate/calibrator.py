@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -16,7 +17,7 @@ from afe_onnx.analysis.ops import DENSE_PRODUCTS
 from afe_onnx.analysis.sensitivity import with_live_ranges
 from afe_onnx.calibrate import transforms
 from afe_onnx.calibrate.calibration import Calibration, Record, Refinements
-from afe_onnx.calibrate.holdout import Holdout
+from afe_onnx.calibrate.holdout import Holdout, to_check
 from afe_onnx.calibrate.refiners import ask_refiners
 from afe_onnx.calibrate.refiners.study import MOST_ROWS, Study
 from afe_onnx.calibrate.transforms import transformed
@@ -28,10 +29,11 @@ from afe_onnx.calibrate.transforms.smooth import smooth, smooth_gains
 from afe_onnx.errors import DataError, ModelError
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.plan import Plan
-from afe_onnx.runtime.execute.probes import Range, RowSizes, observe
+from afe_onnx.runtime.execute.probes import Probe, Range, RowSizes, observe
 from afe_onnx.runtime.execute.ranges import measure, measure_beside, range_origin
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.metrics.accuracy import KL, Accuracy
+from afe_onnx.runtime.metrics.reference import Reference
 from afe_onnx.targets.steps import (
     BIAS_CORRECTION,
     FLOAT_FRAMES,
@@ -76,13 +78,29 @@ class Calibrator:
         """Apply the transforms that need no samples."""
         return self._with_rows_apart(self._transformed(Calibration(graph), None))
 
-    def with_samples(self, graph: Graph, runs: Runs) -> Calibration:
-        """Transform the graph, measure it, and refine its rounding."""
-        holdout = Holdout(graph, runs)
-        state = Calibration(graph, holdout=holdout)
-        if self._learns(graph):
-            return self._learned(*self._checked_balance(state, holdout), holdout)
-        return self._measured(self._with_rows_apart(self._checked(state, holdout)), runs)
+    def with_samples(self, graph: Graph, runs: Runs, source: Reference) -> Calibration:
+        """Transform the graph, measure it, and refine its rounding.
+
+        One check serves all transforms. Only if that fails is each checked, and the faulty undone.
+        """
+        holdout = Holdout(graph, runs, source)
+        with suppress(ModelError, DataError):
+            return self._calibrated(graph, holdout, checks_each=False)
+        return self._calibrated(graph, holdout, checks_each=True)
+
+    def _calibrated(self, graph: Graph, holdout: Holdout, checks_each: bool) -> Calibration:
+        runs, state = holdout.all_runs, Calibration(graph, holdout=holdout)
+        state = self._transformed(state, runs, holdout if checks_each else None)
+        if not self._learns(graph):
+            if not checks_each:
+                holdout.require_same(Reference(state.graph), runs)
+            return self._measured(self._with_rows_apart(state), runs)
+        plain, balanced = self._balanced(state, holdout)
+        if checks_each and (change := holdout.change_in(Reference(balanced.graph), runs)):
+            plain = _undone(plain, " and ".join(balanced.steps), change)
+            balanced = Balanced(plain.graph, Counter(), [])
+        is_checked = checks_each or balanced.graph.nodes is graph.nodes
+        return self._learned(plain, balanced, holdout, is_checked)
 
     def _may_skip_samples(self, graph: Graph, runs: Runs) -> bool:
         """Every sample may widen a range, while moments and GPTQ need only so many rows.
@@ -135,7 +153,8 @@ class Calibrator:
                 continue
             state = self._measured(state, runs) if step.reads_ranges else state
             if (graph := transformed(state.graph, step, self.target)) is not state.graph:
-                change = check and graph.nodes is not state.graph.nodes and check.change_in(graph)
+                is_new = graph.nodes is not state.graph.nodes
+                change = check and is_new and check.change_in(Reference(graph), check.all_runs)
                 state = _undone(state, step.name, change) if change else state.on(graph)
         return state
 
@@ -148,40 +167,21 @@ class Calibrator:
             return state
         return state.on(scale_rows(state.graph, FLOAT_FRAMES in self.target.steps))
 
-    def _checked(self, state: Calibration, holdout: Holdout) -> Calibration:
-        """After the transforms. One run checks them all; only if it fails is each checked."""
-        changed = self._transformed(state, holdout.all_runs)
-        if holdout.change_in(changed.graph):
-            return self._transformed(state, holdout.all_runs, holdout)
-        return changed
-
-    def _checked_balance(
-        self, state: Calibration, holdout: Holdout
-    ) -> tuple[Calibration, Balanced]:
-        """The same, with the regions balanced next. That one run checks those too."""
-        changed = self._transformed(state, holdout.all_runs)
-        try:
-            plain, balanced = self._balanced(changed, holdout)
-            if not holdout.change_in(balanced.graph):
-                return plain, balanced
-        except (ModelError, DataError):
-            if changed.graph.nodes is state.graph.nodes:  # so no transform is at fault
-                raise
-        changed = self._transformed(state, holdout.all_runs, holdout)
-        plain, balanced = self._balanced(changed, holdout)
-        if balanced.steps and (change := holdout.change_in(balanced.graph)):
-            plain = _undone(plain, " and ".join(balanced.steps), change)
-            balanced = Balanced(plain.graph, Counter(), [])
-        return plain, balanced
-
-    def _learned(self, plain: Calibration, balanced: Balanced, holdout: Holdout) -> Calibration:
+    def _learned(
+        self, plain: Calibration, balanced: Balanced, holdout: Holdout, is_checked: bool
+    ) -> Calibration:
         """Apply every step that learns, and keep them if they help on the held-back samples."""
         runs, (graph, changed, estimated, rows_per_run) = holdout.all_runs, balanced
         if rows_per_run and self._may_skip_samples(graph, runs):
             runs = runs.thinned(max(math.ceil(MOST_ROWS / rows_per_run), _VARIED_RUNS))
         if self.target.quantization.percentile is None:  # which is the user's word on ranges
             plain, graph = plain.on(with_live_ranges(plain.graph)), with_live_ranges(graph)
-        full = self._refined(self._with_rows_apart(plain.on(graph)), runs, estimated)
+        full = self._with_rows_apart(plain.on(graph))
+        outputs = Reference(full.graph)  # which the pass of the refiners can give
+        probes = [] if is_checked else outputs.probes(runs, to_check(runs))
+        full = self._refined(full, runs, estimated, probes)
+        if not is_checked:
+            holdout.require_same(outputs, runs)
         steps = dict(changed) | self._refiner_counts(full)
         offers = [_Offer(full, steps)]
         if full.refinements.ranges:  # clipping is the one step whose harm a layer cannot see itself
@@ -265,14 +265,16 @@ class Calibrator:
             state = self._measured(state, runs)
         return state, balance.finish(state.graph.ranges)
 
-    def _refined(self, state: Calibration, runs: Runs, names: list[str]) -> Calibration:
-        """With what the refiners find, and with the ranges of `names`, which it measures."""
+    def _refined(
+        self, state: Calibration, runs: Runs, names: list[str], others: list[Probe]
+    ) -> Calibration:
+        """With what the refiners find, and the ranges of `names`. The pass also feeds `others`."""
         estimated = list(filter(None, map(state.graph.tensors.get, names)))
         study = Study(self._plan(state), self.target, runs, estimated=set(estimated))
         ask_refiners(study)
         sizes = [RowSizes(tensor, runs) for tensor in _typical_rows(study.plan, self.target)]
         extents = {tensor: Range(tensor) for tensor in map(range_origin, estimated)}
-        for probe in (*sizes, *extents.values()):
+        for probe in (*sizes, *extents.values(), *others):
             study.ask(probe, lambda probe: None)
         study.run()
         state = replace(state, refinements=study.found)

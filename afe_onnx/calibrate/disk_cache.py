@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -21,25 +20,19 @@ class DiskCache:
     """Holds tuples of arrays in a file, and the last two that were read in memory."""
 
     def __init__(self) -> None:
-        self._spool, self._lock = Spool[Arrays](), threading.Lock()
-        self._read = lru_cache(maxsize=2)(self._load)
+        self._spool = Spool[Arrays]()
+        self._read = lru_cache(maxsize=2)(self._spool.__getitem__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A search sends it to other processes."""
-        return _filled, ([self._load(index) for index in range(len(self._spool))],)
+        return _filled, (list(self._spool),)
 
     def put(self, *arrays: Array) -> int:
         """Store some arrays, and return their index."""
-        with self._lock:
-            self._spool.append(arrays)
-            return len(self._spool) - 1
+        return self._spool.append(arrays)
 
     def __getitem__(self, index: int) -> Arrays:
         return self._read(index)
-
-    def _load(self, index: int) -> Arrays:
-        with self._lock:
-            return self._spool[index]
 
 
 def _filled(items: list[Arrays]) -> DiskCache:

@@ -18,6 +18,7 @@ from afe_onnx.targets.target import Target
 if TYPE_CHECKING:
     from afe_onnx.runtime.execute.runs import Progress, Runs
     from afe_onnx.runtime.metrics.accuracy import Metric
+    from afe_onnx.runtime.metrics.reference import Reference
     from afe_onnx.runtime.samples import Data, Samples
 
 Shapes = Mapping[str, Sequence[int]]
@@ -75,6 +76,7 @@ class Job:
     samples: Samples | None = None
     matches: tuple[Match, ...] = ()  # the lines of the promote list
     runs: Runs | None = None  # the samples to check on, if the target or a metric has use for them
+    reference: Reference | None = None  # and what the source makes of them in float
     raised: tuple[Match, ...] = ()  # lines that afe has found by measuring; the list overrides them
     has_spent_all: bool = False  # the largest budget for those, so that no retry could do better
     shortfall: float | None = None  # the best score that a search for the goal got, if it missed

@@ -14,6 +14,7 @@ from onnx import defs
 
 from afe_onnx import lowering
 from afe_onnx.analysis.caches import past_dims
+from afe_onnx.analysis.quantized import has_halves
 from afe_onnx.annotate.advice import advice
 from afe_onnx.annotate.lists import Match, Promote, match_list
 from afe_onnx.annotate.planner import Planner
@@ -24,7 +25,7 @@ from afe_onnx.driver.provenance import record_provenance, source_digest
 from afe_onnx.errors import ModelError
 from afe_onnx.frontend import index_model
 from afe_onnx.frontend.fake_quant import with_fake_quant_as_holders
-from afe_onnx.frontend.float_model import without_holders
+from afe_onnx.frontend.float_model import float_original, without_holders
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.frontend.opset import with_least_ir_version, with_opset, with_opset_from
 from afe_onnx.frontend.opset.expansions import with_new_operators_expanded
@@ -152,8 +153,9 @@ def calibrate(job: Job) -> Job:
         job = _with_runs(job, samples, spares_some=is_used and target.format.has_grids)
     elif samples and not target.normalize.fixed_shapes:  # which the samples may have given
         job = job.warning(f"{target.name} needs no samples for this model, and reads none")
-    if is_used and samples and (runs := job.runs):
-        calibration = _once(job, runs, partial(calibrator.with_samples, job.graph, runs))
+    if is_used and samples and (runs := job.runs) and job.reference:
+        with_samples = partial(calibrator.with_samples, job.graph, runs, job.reference)
+        calibration = _once(job, runs, with_samples)
         calibration = calibration.warning(*samples.warnings)
     else:
         calibration = calibrator.without_samples(job.graph)
@@ -164,13 +166,20 @@ def calibrate(job: Job) -> Job:
 def _with_runs(job: Job, samples: Samples, spares_some: bool) -> Job:
     from afe_onnx.runtime.execute.runs import Runs, Split
     from afe_onnx.runtime.execute.spool import Spool
+    from afe_onnx.runtime.execute.taps import Fusion
+    from afe_onnx.runtime.metrics.reference import Reference
 
     feeds = samples if samples.count else Spool(samples)  # a generator can be read only once
     split = Split.of_samples(feeds, spares_some)
     count = len(feeds) if isinstance(feeds, Spool) else feeds.count
     if repeats := count - sum(map(len, split)):
         job = job.warning(f"equal samples count once, so afe leaves out {repeats:,}")
-    return replace(job, runs=Runs(feeds, split, job.options.providers, job.options.progress))
+    runs = Runs(feeds, split, job.options.providers, job.options.progress)
+    original = float_original(job.source)
+    # Beside the error of a grid, that of sums in another order does not show.
+    is_coarse = job.target.format.has_grids and not original.fact(has_halves)
+    reference = Reference(original, Fusion.FAST if is_coarse else Fusion.NONE, runs.unseen.indices)
+    return replace(job, runs=runs, reference=reference)
 
 
 def _once(job: Job, runs: Runs, calibrate: Callable[[], Calibration]) -> Calibration:

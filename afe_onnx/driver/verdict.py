@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-from afe_onnx.analysis.quantized import has_halves
 from afe_onnx.driver.job import Job, Verdict
 from afe_onnx.driver.reading import Annotated, graph_of, is_for_onnxruntime, read_back, real_outputs
 from afe_onnx.errors import AfeError, BrokenOutputError
-from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.inline import with_functions_inlined
 from afe_onnx.runtime.execute.runs import Runs, Split
-from afe_onnx.runtime.execute.taps import Fusion
 from afe_onnx.runtime.metrics.accuracy import Accuracy
-from afe_onnx.runtime.metrics.evaluator import Evaluator
 from afe_onnx.runtime.recording.hook.recorder import LONGEST
 
-_MOST_SAMPLES = 32
 _FEW = 4  # samples are checked where none is unseen
 
 
@@ -66,18 +60,13 @@ def _checked(job: Job, runs: Runs) -> tuple[Annotated, Accuracy, bool]:
     """The output, its accuracy in the worst of its runs, and whether the samples were unseen."""
     source, split = with_functions_inlined(job.source), runs.split
     output = read_back(job, graph_of(job, source), source, job.target, runs)
-    if runs.has_states:  # a sequence is run whole, so that its drift counts
-        unseen, few = split.unseen, LONGEST
-    else:
-        unseen, few = split.unseen[:: math.ceil(len(split.unseen) / _MOST_SAMPLES) or 1], _FEW
-    used = (split.held_back or split.fitted)[-few:]
+    assert job.reference, "it has runs"
+    used = (split.held_back or split.fitted)[-(LONGEST if runs.has_states else _FEW) :]
     if job.options.goal is not None:
         used = split.held_back + split.fitted
-    # Beside the error of a grid, that of sums in another order does not show.
-    is_coarse = job.target.format.has_grids and not source.fact(has_halves)
-    fusion = Fusion.FAST if is_coarse else Fusion.NONE
-    for indices in filter(None, (unseen, used)):  # the first may all have empty outputs
-        evaluator = Evaluator.of(float_original(source), runs.only(indices), fusion)
+    unseen = runs.unseen
+    for some in filter(None, (unseen, runs.only(used))):  # the first may all have empty outputs
+        evaluator = job.reference.evaluator(some)
         metric = job.options.metric or evaluator.task_metric()
         ways = dict.fromkeys(output.outputs(source, evaluator.runs).values())
         scores = (evaluator.score(outputs, metric) for outputs in ways)
@@ -85,7 +74,7 @@ def _checked(job: Job, runs: Runs) -> tuple[Annotated, Accuracy, bool]:
         if accuracy.count:
             break
     accuracy.require_evidence()
-    return output, accuracy, indices is unseen
+    return output, accuracy, some is unseen
 
 
 def _remedy(job: Job, accuracy: Accuracy) -> str:

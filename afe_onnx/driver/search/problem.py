@@ -18,7 +18,6 @@ from afe_onnx.calibrate.calibration import Refinements
 from afe_onnx.driver.job import Job
 from afe_onnx.driver.summary import list_name
 from afe_onnx.errors import ModelError
-from afe_onnx.frontend.float_model import float_original
 from afe_onnx.frontend.opset import with_opset_from
 from afe_onnx.ir.constants import view_of
 from afe_onnx.ir.graph import Graph, Node
@@ -130,7 +129,8 @@ class Problem:
             raise ModelError("the model is already quantized; search on its float original")
         planner = Planner(job.graph, job.target)
         units = find_units(planner, planner.precisions(job.pins))
-        problem = Problem.of(job, Evaluator.of(float_original(job.source), runs), metric, units)
+        assert job.reference, "it has runs"
+        problem = Problem.of(job, job.reference.evaluator(runs), metric, units)
         problem.evaluator.score(problem.evaluator.expected, metric).require_evidence()
         return problem
 

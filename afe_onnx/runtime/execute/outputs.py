@@ -13,7 +13,6 @@ from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.runtime.execute.noise import with_fixed_noise
 from afe_onnx.runtime.execute.pieces import constant_tensors
-from afe_onnx.runtime.execute.probes import Probe
 from afe_onnx.runtime.execute.replay import Replay, Run, as_fed
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.session import Feeds, Session
@@ -82,9 +81,10 @@ def simulated_outputs(graph: Graph, runs: Runs, fusion: Fusion = Fusion.NONE) ->
 
 def outputs_in_pieces(graph: Graph, runs: Runs, fusion: Fusion) -> Iterator[Outputs]:
     """The same for a graph just as it stands. Outputs of an early stage wait for the last."""
-    outputs = _computed_outputs(graph)
+    outputs = computed_outputs(graph)
     if not outputs:
         yield from ({} for _ in runs)
+        return
     tapping = Tapping(dict.fromkeys(outputs, 0), lambda tap: [tap], fusion=fusion)
     missing, early = set(outputs), list[Spool[dict[str, Any]]]()
     for tensors, taps in tapped_stages(graph, tapping, runs, "checking"):
@@ -99,29 +99,7 @@ def outputs_in_pieces(graph: Graph, runs: Runs, fusion: Fusion) -> Iterator[Outp
             early.append(spool)
 
 
-def _computed_outputs(graph: Graph) -> list[Tensor]:
+def computed_outputs(graph: Graph) -> list[Tensor]:
     """A constant output has no error."""
     constant = graph.fact(constant_tensors)
     return [tensor for tensor in dict.fromkeys(graph.main.outputs) if tensor not in constant]
-
-
-class HeldBackOutputs:
-    """The outputs for the held-back samples, on disk, once a run has fed `probes`."""
-
-    def __init__(self, graph: Graph, runs: Runs) -> None:
-        self.probes = list(map(_HeldBackValues, _computed_outputs(graph)))
-        self._count = len(runs.split.held_back)
-
-    def __iter__(self) -> Iterator[Outputs]:
-        for index in range(self._count):
-            yield {probe.tensor.name: probe.values[index] for probe in self.probes}
-
-
-class _HeldBackValues(Probe):
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor)
-        self.values = Spool[Any]()
-
-    def add(self, values: Any, is_held_back: bool) -> None:
-        if is_held_back:
-            self.values.append(values)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from onnx import ModelProto
@@ -36,18 +37,22 @@ class Piece(NamedTuple):
     gains_by_optimizing: bool = False
     has_noise: bool = False
     has_integers: bool = False  # weights, whose kernels are others unless they are prepacked
+    is_tail: bool = False  # it leads only to taps that few runs need
 
 
 def stages(
-    graph: Graph, taps: Mapping[Tensor, int], excerpts: Container[Tensor] = ()
+    graph: Graph,
+    taps: Mapping[Tensor, int],
+    excerpts: Container[Tensor] = (),
+    rare: Container[Tensor] = (),
 ) -> Iterator[list[Piece]]:
     """The pieces, in groups that fit in memory together.
 
     `taps` are the tensors to return, each with the bytes that it will cost. Nodes that lead to no
     tap are left out, and so are taps on what is stored. In a subgraph, an excerpt is enough of
-    those in `excerpts`.
+    those in `excerpts`. Few runs need those in `rare`.
     """
-    cutter = _Cutter(graph, taps, excerpts)
+    cutter = _Cutter(graph, taps, excerpts, rare)
     fed = [tensor for tensor in taps if tensor.is_model_input]
     costs = list(map(cutter.cost_of, cutter.nodes))
     stage: list[Piece] = []
@@ -56,7 +61,12 @@ def stages(
     for node, cost in zip(cutter.nodes, costs, strict=True):
         # Each sample goes to disk between two stages, which a few small nodes would not repay.
         is_full = held + cost >= PIECE_BYTES and min(held, left) >= PIECE_BYTES // 16
-        if run and (is_full or count >= _MOST_TAPS) and cutter.can_cut_after(run[-1]):
+        starts_tail = bool(run) and run[0] not in cutter.tail and node in cutter.tail
+        if (
+            run
+            and (is_full or starts_tail or count >= _MOST_TAPS)
+            and cutter.can_cut_after(run[-1])
+        ):
             stage.append(cutter.piece(run, fed))
             run, fed, count = [], [], 0
             if is_full or len(stage) == _MOST_PIECES:
@@ -120,7 +130,11 @@ def _is_quantized_next(node: Node) -> bool:
 
 class _Cutter:
     def __init__(
-        self, graph: Graph, taps: Mapping[Tensor, int], excerpts: Container[Tensor]
+        self,
+        graph: Graph,
+        taps: Mapping[Tensor, int],
+        excerpts: Container[Tensor],
+        rare: Container[Tensor],
     ) -> None:
         self.taps, main = taps, graph.main
         seed_noise(rewrite := Rewrite(graph))
@@ -142,6 +156,9 @@ class _Cutter:
         }
         self.constant = graph.fact(constant_tensors)
         self.nodes = self._needed(main.nodes)
+        self.tail = set(
+            takewhile(lambda node: all(t in rare for t in self.taps_of(node)), reversed(self.nodes))
+        )
         self.last_reader = {t: node for node in self.nodes for t in self.reads[node]}
         self.live = {
             t: None for t in main.inputs if t in self.last_reader and t not in self.constant
@@ -214,4 +231,5 @@ class _Cutter:
             _gains_by_optimizing(nodes, makers),
             any(map(_draws_noise, [*makers, *nodes])),
             any(t.weight and bits_of(t.weight.element) <= 8 for t in constants),
+            not fed_taps and self.tail.issuperset(nodes),
         )

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import platform
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,21 +20,23 @@ _SIZED_ROWS, _TYPICAL_ROWS, _EXTREME_ROWS = 1024, 128, 64
 _WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
 
 
-class Probe(ABC):
+class Probe:
     """Reduces a tensor, a sample at a time. With `more`, it pools the values of several."""
 
     takes_excerpts = False  # in a subgraph, the extremes and a few other entries are enough
+    runs: Set[int] | None = None  # the only ones that it needs
 
     def __init__(self, tensor: Tensor, nbytes: int = 0, more: Sequence[Tensor] = ()) -> None:
         self.tensor, self.tensors, self.nbytes = tensor, (tensor, *more), nbytes
         self.stands_alone = not more  # so it can be fed while other tensors are, on any thread
 
-    @abstractmethod
-    def add(self, values: Any, is_held_back: bool) -> None: ...
+    def add(self, values: Any, is_held_back: bool) -> None:
+        """Take one value. A probe defines either this or `add_run`."""
+        raise NotImplementedError
 
-    def add_run(self, values: list[Any], is_held_back: bool) -> None:
-        """Take all values of one run: none in a branch that it skips, and many in a loop."""
-        for each in values:
+    def add_run(self, tap: Tap, is_held_back: bool) -> None:
+        """Take all values of one run."""
+        for each in tap.values:
             self.add(each, is_held_back)
 
 
@@ -52,17 +53,22 @@ def observe(
             by_tensor.setdefault(tensor, []).append(probe)
     costs = {tensor: sum(probe.nbytes for probe in each) for tensor, each in by_tensor.items()}
     excerpts = {t for t, each in by_tensor.items() if all(probe.takes_excerpts for probe in each)}
+    rare = {
+        tensor: set[int]().union(*(probe.runs or () for probe in each))
+        for tensor, each in by_tensor.items()
+        if all(probe.runs is not None for probe in each)
+    }
 
     def feed(tap: Tap, stands_alone: bool) -> None:
         for probe in by_tensor[tap.tensor]:
             if probe.stands_alone is stands_alone:
-                probe.add_run(tap.values, runs.is_held_back[tap.run])
+                probe.add_run(tap, runs.is_held_back[tap.run])
 
     def reduce(tap: Tap) -> list[Tap]:
         feed(tap, stands_alone=True)
         return [] if all(probe.stands_alone for probe in by_tensor[tap.tensor]) else [tap]
 
-    tapping = Tapping(costs, reduce, excerpts, fusion=fusion)
+    tapping = Tapping(costs, reduce, excerpts, fusion=fusion, rare=rare)
     for tensors, kept in tapped_stages(graph, tapping, runs, label):
         with np.errstate(all="ignore"):
             for tap in kept:
@@ -140,9 +146,9 @@ class Rows(Probe):
         self._random = np.random.default_rng(0)
         self._parts: tuple[list[Array], list[Array]] = [], []
 
-    def add_run(self, values: list[Any], is_held_back: bool) -> None:
-        for each in values:
-            self._credit += self._share / len(values)
+    def add_run(self, tap: Tap, is_held_back: bool) -> None:
+        for each in tap.values:
+            self._credit += self._share / len(tap.values)
             self.add(each, is_held_back)
 
     def add(self, values: Array, is_held_back: bool) -> None:

@@ -18,6 +18,7 @@ from afe_onnx.runtime.samples import Samples, digest_of
 Progress = Callable[[str, int, int], None]  # what is going on, steps done, steps in all or 0
 
 HELD_BACK_EVERY, UNSEEN_EVERY = 4, 8
+_MOST_UNSEEN = 32
 _UNSEEN_PLACES = (4, 1, 6, 2, 5, 0)  # in each eight; they vary, since samples often come in cycles
 
 
@@ -97,20 +98,21 @@ class Runs:
             self.report(label, count, len(self))
 
     @cached_property
-    def _indices(self) -> list[int]:
+    def indices(self) -> list[int]:
+        """For each run, that of its sample."""
         return sorted([*self.split.fitted, *self.split.held_back])
 
     @cached_property
     def is_held_back(self) -> list[bool]:
         """For each run."""
         held_back = set(self.split.held_back)
-        return [index in held_back for index in self._indices]
+        return [index in held_back for index in self.indices]
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def __iter__(self) -> Iterator[Feeds]:
-        wanted = set(self._indices)
+        wanted = set(self.indices)
         if isinstance(self.samples, Samples):
             return self.samples.picked(wanted)
         return (feeds for index, feeds in enumerate(self.samples) if index in wanted)
@@ -118,6 +120,12 @@ class Runs:
     def only(self, indices: Iterable[int]) -> Runs:
         """Other samples of the same set."""
         return replace(self, split=Split(tuple(indices), ()))
+
+    @property
+    def unseen(self) -> Runs:
+        """Those to give a verdict on. A sequence is run whole, so that its drift counts."""
+        step = 1 if self.has_states else math.ceil(len(self.split.unseen) / _MOST_UNSEEN)
+        return self.only(self.split.unseen[:: step or 1])
 
     def thinned(self, count: int) -> Runs:
         """About so many of these samples, chosen with a seed. The same share is held back."""

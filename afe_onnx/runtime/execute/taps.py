@@ -7,7 +7,7 @@ While one stage runs, the next one loads.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from enum import Enum, auto
 from itertools import chain, pairwise
@@ -57,6 +57,7 @@ class Tapping(NamedTuple):
     excerpts: Container[Tensor] = ()  # of which, in a subgraph, an excerpt is enough
     settings: Feeds | None = None  # fed in every run
     fusion: Fusion = Fusion.FAST
+    rare: Mapping[Tensor, Set[int]] = {}  # the runs that need a tensor, where not all do
 
 
 def tapped_stages(
@@ -73,7 +74,7 @@ def tapped_stages(
             runs.report(label, done + len(tensors) * count // len(runs), len(tapping.costs))
 
     with ThreadPoolExecutor(worker_count()) as loader:
-        cut = stages(graph, tapping.costs, tapping.excerpts)
+        cut = stages(graph, tapping.costs, tapping.excerpts, tapping.rare)
         for stage in _one_ahead(_Stage(pieces, tapping, runs, loader) for pieces in cut):
             tensors, onward = stage.taps, Spool[Feeds]()
             yield tensors, taps(stage, states, onward)
@@ -118,18 +119,19 @@ class _Stage:
         self.taps = [tensor for piece in pieces for tensor in piece.taps]
         self._width = 1 if runs.providers else worker_count()  # a device takes one run at a time
         self._state_bytes = _ROOM // 2  # the most that a sample holds; a guess until one has run
+        self._tail_runs = set[int]().union(*tapping.rare.values())
         self._sessions = [loader.submit(self._load, piece, runs) for piece in pieces]
 
     def _load(self, piece: Piece, runs: Runs) -> Session | None:
         if not piece.outputs:
             return None
-        fusion = self._tapping.fusion
+        fusion, count = self._tapping.fusion, len(self._tail_runs if piece.is_tail else runs)
         is_worth_fusing = fusion is Fusion.FAST and piece.gains_by_optimizing
-        is_worth_packing = piece.has_integers or len(runs) >= _WORTH_PREPACKING
+        is_worth_packing = piece.has_integers or count >= _WORTH_PREPACKING
         return Session(
             piece.model,
             runs.providers,
-            threads=THREADS if runs.providers else max(THREADS // (len(runs) or 1), 1),
+            threads=THREADS if runs.providers else max(THREADS // (count or 1), 1),
             optimizes=fusion is Fusion.DEFAULT or is_worth_fusing,
             # Sessions that each kept their memory would together hold every activation.
             keeps_memory=len(self._pieces) == 1,
@@ -159,12 +161,13 @@ class _Stage:
             for place, piece in enumerate(self._pieces):
                 if before and piece.has_noise:  # each run takes a session's next draws
                     before[place].wait()
-                state = state | self._outputs(place, state)
+                is_needed = not piece.is_tail or index in self._tail_runs
+                state = state | self._outputs(place, state) if is_needed else {}
                 peak = max(peak, sum(getattr(values, "nbytes", 0) for values in state.values()))
                 if before:
                     before[place].wait()
                 with np.errstate(all="ignore"):
-                    for tensor in piece.taps:
+                    for tensor in piece.taps if is_needed else ():
                         kept += self._tapping.reduce(
                             Tap(tensor, index, self._values(piece, tensor, state))
                         )
