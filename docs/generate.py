@@ -83,7 +83,7 @@ def steps(kind: Kind) -> Iterator[str]:
     """A step's meaning is the first paragraph of its function."""
     homes = (*rules.HOMES, *transforms.HOMES, *refiners.HOMES)
     applied_elsewhere = {
-        ZERO_SUM: weights.ZeroSumKernels,
+        ZERO_SUM: weights.zero_sum_kernels,
         OWN_SAMPLES: own_samples,
         RAISE_WORST: raise_worst_layers,
     }

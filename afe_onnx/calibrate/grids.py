@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,11 +18,11 @@ from afe_onnx.calibrate.fixed import fixed_grid, fixed_spec
 from afe_onnx.calibrate.pairs import saturating_grids
 from afe_onnx.calibrate.specs import Specs
 from afe_onnx.calibrate.weights import (
-    ZeroSumKernels,
     block_grid,
     finite_extent,
     has_kernels,
     weight_grid,
+    zero_sum_kernels,
 )
 from afe_onnx.errors import NoSamplesError
 from afe_onnx.ir.constants import view_of
@@ -31,6 +31,7 @@ from afe_onnx.ir.grid import Grid, ScaleSource, Spec
 from afe_onnx.ir.plan import Place, Plan, tensor_at
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.weight import ArrayWeight, Extent, Weight
+from afe_onnx.runtime.execute.threads import side_by_side
 from afe_onnx.targets.steps import ZERO_SUM
 from afe_onnx.targets.target import Target
 
@@ -101,11 +102,13 @@ class Grids:
             if is_own and spec.source is not ScaleSource.DERIVED:
                 plan.grids[place] = self.of_place(place, plan)
         for node in plan.nodes:
-            if node.op in LOOKUPS:
-                self._share_integers((node, 0), plan)
-            elif node.op in WEIGHTED:
-                self._refine(node, plan)
-                self._fill_bias(node, plan)
+            if node.op in LOOKUPS and (table := self._refined_integers((node, 0), plan)):
+                plan.weights[node, 0] = table
+        weighted = [node for node in plan.nodes if node.op in WEIGHTED]
+        each = side_by_side if self.refinements.means else map  # which reads every weight twice
+        for node, found in zip(weighted, each(partial(self._refined, plan), weighted), strict=True):
+            plan.weights.update(found)
+            self._fill_bias(node, plan)
         # Unsigned weights hold the same values and never saturate, but are slower with VNNI.
         if twins := {grid: grid.unsigned() for grid in saturating_grids(plan, self.target)}:
             plan.grids = {place: twins.get(grid, grid) for place, grid in plan.grids.items()}
@@ -172,29 +175,32 @@ class Grids:
         found: T = self.graph.fact(_made, make, *arguments)
         return found
 
-    def _share_integers(self, operand: Operand, plan: Plan) -> None:
-        """Give an operand its weight's refined integers, if it reads them on their grid."""
+    def _refined_integers(self, operand: Operand, plan: Plan) -> Weight | None:
+        """The weight that a refiner has rounded, if an operand reads it on that grid."""
         if (spec := plan.specs.get(operand)) and (found := self.refinements.weights.get(spec.key)):
-            plan.weights[operand] = self._once(Grid.dequantize, self.of(spec), found.integers)
+            return self._once(Grid.dequantize, self.of(spec), found.integers)
+        return None
 
-    def _refine(self, product: Node, plan: Plan) -> None:
-        """Give a product the weight and the bias that the refiners have found for it."""
+    def _refined(self, plan: Plan, product: Node) -> dict[Operand, Weight]:
+        """The weight and the bias that the refiners have found for a product."""
         grid, layer = plan.grids.get((product, 1)), Linear.of(self.graph, product)
         if grid is None or layer is None or product.op not in PRODUCTS:
-            return
-        if ZERO_SUM in self.target.steps and has_kernels(layer, plan.specs[product, 1]):
-            plan.weights[product, 1] = self._once(ZeroSumKernels, layer.view.weight, grid)
-        self._share_integers((product, 1), plan)
+            return {}
+        exact, rounded = layer.view.weight, self._refined_integers((product, 1), plan)
+        is_zero_sum = ZERO_SUM in self.target.steps and has_kernels(layer, plan.specs[product, 1])
+        if is_zero_sum and not rounded:
+            rounded = self._once(zero_sum_kernels, self._once(DiskCache), exact, grid)
+        found = {(product, 1): rounded} if rounded else {}
         means, operand = self.refinements.means.get(product.name), bias_of(self.graph, product)
         bias = view_of(self.graph, tensor_at(operand)) if operand else None
         # A bias that is itself rounded as data is, or to a 16-bit float, is left alone.
         if means and operand and bias and operand not in plan.operands:
             data = plan.grid((product, 0)) if (product, 0) in plan.operands else None
-            exact = layer.view.weight
-            rounded = plan.weights.get((product, 1)) or self._once(Grid.rounded, grid, exact)
+            rounded = rounded or self._once(Grid.rounded, grid, exact)
             scale = float(data.scale) if data and not data.is_dynamic else None
             if corrected := self._once(corrected_bias, layer, rounded, bias.weight, means, scale):
-                plan.weights[operand] = corrected
+                found[operand] = corrected
+        return found
 
     def _extent(self, tensor: Tensor) -> Extent:
         if view := view_of(self.graph, tensor):

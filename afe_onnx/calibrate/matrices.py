@@ -32,20 +32,25 @@ class OnGrid(NamedTuple):
     zero_point: Array
     grid: Grid
 
-    def error(self, rows: Array, steps: Array | None = None) -> RoundingError:
-        """The error of some results with some integers, or else with the nearest."""
+    def errors(self, rows: Array, steps: Array) -> list[RoundingError]:
+        """The error of some results with these integers, and with the nearest."""
         grid, some = self.grid, slice(None, None, -(-self.weight.shape[1] // _CHECKED_COLUMNS))
         blocks = np.arange(len(self.weight)) // (grid.block or len(self.weight))
         weight, scale, zero_point = (
-            each[:, some] if each.shape[1] > 1 else each for each in self[:3]
+            np.ascontiguousarray(each[:, some]) if each.shape[1] > 1 else each for each in self[:3]
         )
         scale, zero_point = scale[blocks], zero_point[blocks]
-        steps = grid.integers(weight, scale, zero_point) if steps is None else steps[:, some]
         rows = rows[:: -(-len(rows) // _CHECKED_ROWS)]
-        results = rows @ np.hstack([weight, weight - (steps.astype("f") - zero_point) * scale])
-        signal, noise = np.square(results, dtype=float).reshape(len(rows), 2, -1).sum(2).T
-        relative = np.mean(noise / np.maximum(signal, 1e-30))
-        return RoundingError(float(relative), math.sqrt(np.median(noise) / weight.shape[1]))
+        signal, errors = np.maximum(_energies(rows @ weight), 1e-30), []
+        for each in steps[:, some].astype(np.float32), grid.integers(weight, scale, zero_point):
+            noise = _energies(rows @ (weight - (each - zero_point) * scale))
+            typical = math.sqrt(np.median(noise) / weight.shape[1])
+            errors.append(RoundingError(float(np.mean(noise / signal)), typical))
+        return errors
+
+
+def _energies(rows: Array) -> Array:
+    return np.asarray(np.square(rows, dtype=float).sum(1))
 
 
 class Matrix(NamedTuple):

@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
 from afe_onnx.analysis.linear import Linear
-from afe_onnx.calibrate.disk_cache import CachedGrid, DiskCache
+from afe_onnx.calibrate.disk_cache import CachedGrid, CachedWeight, DiskCache
 from afe_onnx.calibrate.pairs import pair_peaks
 from afe_onnx.errors import ModelError
 from afe_onnx.ir.constants import View
-from afe_onnx.ir.grid import Grid, ScaleSource, Spec, spread_over
+from afe_onnx.ir.grid import Grid, ScaleSource, Spec
 from afe_onnx.ir.weight import Array, Extent, Weight
 
 
@@ -108,24 +107,29 @@ _HALF = np.finfo(np.float16)
 Scales = tuple[Array, Array]  # and zero points
 
 
-def block_grid(disk: DiskCache, spec: Spec, importance: Array | None = None) -> Grid:
+def block_grid(
+    disk: DiskCache, spec: Spec, importance: Array | None = None, values: Weight | None = None
+) -> Grid:
     """The blocked grid of a matrix with blocks of inputs. The last block may be short.
 
     `importance` weighs the error of each input channel in the search for a block's scale.
+    A caller that holds the weight's `values` spares their being read again.
     """
     low = 0 if spec.scheme == "asymmetric" else -(1 << spec.bits - 1)
     high = low + (1 << spec.bits) - 1
-    compute = partial(_block_scales, spec, low, high, importance)
+    weight = values or stored_view(spec).weight
+    compute = partial(_block_scales, spec, weight, low, high, importance)
     return CachedGrid(disk, compute, low=low, high=high, axis=spec.axis or 0, block=spec.block)
 
 
-def _block_scales(spec: Spec, low: int, high: int, importance: Array | None) -> Scales:
-    view, axis, block = stored_view(spec), spec.axis or 0, spec.block
-    weight, width, parts = view.weight, view.weight.shape[1], []
+def _block_scales(
+    spec: Spec, weight: Weight, low: int, high: int, importance: Array | None
+) -> Scales:
+    axis, block, width, parts = spec.axis or 0, spec.block, weight.shape[1], []
     for start, stop in weight.spans(width * (block if axis == 0 else 1)):
         values = weight.read(start, stop).astype(np.float32, copy=False).reshape(-1, width)
         if not np.isfinite(values).all():
-            raise not_finite(view)
+            raise not_finite(stored_view(spec))
         values = values if axis == 0 else values.T
         first = start // width if axis == 0 else 0
         weights = None if importance is None else importance[first : first + len(values)]
@@ -153,17 +157,21 @@ def _best_scales(blocks: Array, low: int, high: int, weights: Array | None) -> S
     # Both ends are clipped alike, so the middle of the range stays in the middle of the grid.
     middle = np.rint(high / 2 - (most + least) / 2 / scales).clip(low, high)
     zero_points = middle if low == 0 else np.zeros_like(scales)
-    gains, steps, nearest = [], np.empty_like(blocks), np.empty_like(blocks)
-    for scale, zero_point in zip(scales, zero_points, strict=True):
-        np.rint(np.divide(blocks, scale, out=steps), out=nearest)
-        np.maximum(nearest, low - zero_point, out=nearest)
-        np.minimum(nearest, high - zero_point, out=nearest)
-        # For these integers, the least-squares scale, and how much of the block's energy it keeps.
-        weighted = nearest if weights is None else nearest * weights.reshape(len(blocks), -1, 1)
-        dot, power = (np.einsum("bio,bio->bo", each, weighted) for each in (steps, nearest))
-        fit = np.divide(dot, power, out=np.ones_like(dot), where=power > 0)
-        gains.append(dot * fit * np.square(scale / whole)[:, 0])
-        scale[:, 0] *= fit
+    # In steps of the whole range, so that no square can overflow.
+    values = blocks / whole
+    weights = np.ones(blocks.shape[:2], np.float32) if weights is None else weights
+    weights = weights.reshape(len(blocks), 1, -1)
+    dots, powers = np.empty_like(scales), np.empty_like(scales)
+    nearest, terms = np.empty_like(values), np.empty_like(values)
+    each = zip(shares, low - zero_points, high - zero_points, dots, powers, strict=True)
+    for share, lows, highs, dot, power in each:
+        np.rint(np.multiply(values, 1 / share, out=nearest), out=nearest)
+        np.minimum(np.maximum(nearest, lows, out=nearest), highs, out=nearest)
+        np.matmul(weights, np.multiply(nearest, values, out=terms), out=dot)
+        np.matmul(weights, np.square(nearest, out=nearest), out=power)
+    # For each share's integers, the least-squares scale, and how much of the energy it keeps.
+    fits = np.divide(dots, powers, out=scales / whole, where=powers > 0)
+    scales, gains = fits * whole, (dots * fits)[:, :, 0]
     best = np.argmax(gains, axis=0)[None]
     scale, zero_point = (np.take_along_axis(a[:, :, 0], best, 0)[0] for a in (scales, zero_points))
     return _storable(scale), zero_point.astype(np.int8 if low else np.uint8)
@@ -175,11 +183,6 @@ def _storable(scale: Array) -> Array:
     return np.where(fits, scale.clip(0, _HALF.max).astype(np.float16).astype(np.float32), scale)
 
 
-# Round each kernel of a Conv so that its errors add up to less than half a step, as SQuant does.
-#
-# Neighbouring pixels are alike, so a kernel's errors count mostly by their sum.
-
-
 def has_kernels(layer: Linear, spec: Spec) -> bool:
     """Whether it is a Conv with a window, whose weight afe itself rounds to few integers."""
     is_even = spec.bits <= 8 and not spec.minifloat and not spec.block
@@ -187,27 +190,18 @@ def has_kernels(layer: Linear, spec: Spec) -> bool:
     return spec.source is ScaleSource.STORED and is_even and has_window
 
 
-class ZeroSumKernels(Weight):
-    """A Conv's weight on a grid, computed as it streams."""
+def zero_sum_kernels(disk: DiskCache, weight: Weight, grid: Grid) -> Weight:
+    """Round each kernel of a Conv so that its errors add up to under half a step, as SQuant does.
 
-    __slots__ = ("_grid", "_original")
-
-    def __init__(self, original: Weight, grid: Grid) -> None:
-        super().__init__(TensorProto.FLOAT, original.shape)
-        self._original, self._grid = original, grid
-
-    def read(self, start: int, stop: int) -> Array:
-        grid, window = self._grid, math.prod(self.shape[2:])
-        first, last = start - start % window, stop + -stop % window
-        scale, zero_point = (
-            spread_over(self.shape, grid.axis or 0, 0, first, last - first, each)
-            if each.ndim
-            else each.astype(np.float32)
-            for each in (grid.scale, grid.zero_point)
-        )
-        exact = self._original.read(first, last).astype(np.float32) / scale + zero_point
-        steps = _rounded(exact.clip(grid.low, grid.high).reshape(-1, window)).reshape(-1)
-        return np.asarray((steps - zero_point) * scale)[start - first : stop - first]
+    Neighbouring pixels are alike, so a kernel's errors count mostly by their sum. The integers
+    wait on disk, since many runs read them.
+    """
+    window, steps = math.prod(weight.shape[2:]), np.empty(weight.size, grid.dtype)
+    for start, stop in weight.spans(window):
+        scale, zero_point = grid.for_each(stop - start, start, weight)
+        exact = weight.read(start, stop).astype(np.float32) / scale + zero_point
+        steps[start:stop] = _rounded(exact.clip(grid.low, grid.high).reshape(-1, window)).ravel()
+    return grid.dequantize(CachedWeight(disk, steps.reshape(weight.shape)))
 
 
 def _rounded(kernels: Array) -> Array:

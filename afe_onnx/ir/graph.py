@@ -193,7 +193,7 @@ class Graph:
         """`analysis(graph, *arguments)`, computed once however many rules ask."""
         key = (analysis, *arguments)
         if key not in self._facts:
-            self._facts[key] = analysis(self, *arguments)
+            self._facts.setdefault(key, analysis(self, *arguments))  # all threads get the first
         return cast(T, self._facts[key])
 
     def forget(self, *analyses: Callable[..., object]) -> None:

@@ -151,14 +151,14 @@ class Grid:
         """The weight as float32, with each value moved onto the grid."""
 
         def convert(values: Array, start: int) -> Array:
-            scale, zero_point = self._for_each(values.size, start, weight)
+            scale, zero_point = self.for_each(values.size, start, weight)
             steps = self._integers(values, start, weight) - zero_point
             return np.asarray(steps.astype(np.float32) * scale)
 
         return ConvertedWeight(TensorProto.FLOAT, weight, convert)
 
     def _integers(self, values: Array, start: int, weight: Weight) -> Array:
-        return self.integers(values, *self._for_each(values.size, start, weight))
+        return self.integers(values, *self.for_each(values.size, start, weight))
 
     def integers(self, values: Array, scale: Array, zero_point: Array) -> Array:
         """The nearest integers, as floats, given the grid's scales in the layout of the values."""
@@ -172,7 +172,7 @@ class Grid:
             steps = steps.astype(np.float64)
         return np.asarray(np.clip(self.nearest(steps) + zero_point, self.low, self.high))
 
-    def _for_each(self, count: int, start: int, weight: Weight) -> tuple[Array, Array]:
+    def for_each(self, count: int, start: int, weight: Weight) -> tuple[Array, Array]:
         """The scale and the zero point of each of `count` values of a weight, from `start` on."""
         scale, zero_point = self.scale, self.zero_point
         if self.axis is None:
@@ -189,7 +189,7 @@ class _Dequantized(ConvertedWeight):
 
     def __init__(self, grid: Grid, steps: Weight) -> None:
         def convert(values: Array, start: int) -> Array:
-            scale, zero_point = grid._for_each(values.size, start, steps)
+            scale, zero_point = grid.for_each(values.size, start, steps)
             return np.asarray((values.astype(np.float32) - zero_point) * scale)
 
         super().__init__(TensorProto.FLOAT, steps, convert)

@@ -5,7 +5,8 @@ import pytest
 from onnx import TensorProto
 
 from afe_onnx import annotate_model
-from afe_onnx.calibrate.weights import ZeroSumKernels
+from afe_onnx.calibrate.disk_cache import DiskCache
+from afe_onnx.calibrate.weights import zero_sum_kernels
 from afe_onnx.ir.grid import Grid
 from afe_onnx.ir.weight import ArrayWeight
 from afe_onnx.targets import load_target
@@ -18,13 +19,15 @@ PEAKS = np.abs(WEIGHT).max((1, 2, 3))
 
 def test_the_value_nearest_to_halfway_goes_the_other_way():
     kernels = np.float32([[[0.3, 0.4, 0.2, 5.0], [-0.3, -0.2, 1.6, 0.1], [0.1, 0.1, 0.1, 0.1]]])
-    rounded = ZeroSumKernels(ArrayWeight(TensorProto.FLOAT, kernels), Grid.symmetric(127, 127))
+    rounded = zero_sum_kernels(
+        DiskCache(), ArrayWeight(TensorProto.FLOAT, kernels), Grid.symmetric(127, 127)
+    )
     assert rounded.array().tolist() == [[[0, 1, 0, 5], [0, 0, 1, 0], [0, 0, 0, 0]]]
 
 
 @pytest.mark.parametrize("grid", [Grid.symmetric(PEAKS, 127, 0), Grid.from_range(-2, 2.5, 255)])
 def test_any_stretch_reads_the_same_values_on_the_grid(grid):
-    rounded = ZeroSumKernels(ArrayWeight(TensorProto.FLOAT, WEIGHT), grid)
+    rounded = zero_sum_kernels(DiskCache(), ArrayWeight(TensorProto.FLOAT, WEIGHT), grid)
     whole = rounded.array()
     assert np.array_equal(rounded.read(140, 1003), whole.reshape(-1)[140:1003])
     assert np.array_equal(grid.rounded(rounded).array(), whole)

@@ -50,13 +50,11 @@ def _losses(study: Study) -> dict[str, float]:
     )
     if len(groups) < 2:
         return {name: error.relative for name, error in errors.items()}
-    names = list(chain(*groups))
-    model, steps = _with_noise(graph, names)
-    sizes = np.array([math.sqrt(12) * errors[name].typical for name in names], np.float32)
+    sizes = {name: math.sqrt(12) * errors[name].typical for name in chain(*groups)}
+    model, levels = _with_noise(graph, groups, sizes)
     (feeds,) = study.runs.only(study.runs.split.held_back[:1])
-    tests = [
-        feeds | {steps: np.where(np.isin(names, g), sizes, _QUIET * sizes)} for g in [[], *groups]
-    ]
+    calm = feeds | dict.fromkeys(levels, np.array(_QUIET, np.float32))
+    tests = [calm, *(calm | {level: np.array(1, np.float32)} for level in levels)]
     runs = replace(study.runs.of(tests), are_linked=False)
     outputs = simulated_outputs(index_model(model), runs, Fusion.FAST)
     quiet = Evaluator(graph.fact(output_traits), study.runs.of([feeds]), [next(outputs)])
@@ -84,17 +82,21 @@ def _groups(graph: Graph, names: list[str], count: int) -> list[list[str]]:
     return [part.tolist() for part in chain(*parts)]
 
 
-def _with_noise(graph: Graph, names: list[str]) -> tuple[Model, str]:
-    """The model with a new input, which holds the step for each weight's products."""
+def _with_noise(
+    graph: Graph, groups: list[list[str]], sizes: dict[str, float]
+) -> tuple[Model, list[str]]:
+    """The model with a new input for each group, which scales the steps of its products."""
     rewrite = Rewrite(graph)
-    steps = rewrite.fresh_name("steps")
-    for index, name in enumerate(names):
-        for node, _ in weight_readers(graph, graph.tensors[name]):
-            add = partial(rewrite.insert, node.output, output="noise")
-            step = add("Gather", [steps, rewrite.add_weight("index", np.array(index))])
-            step = add("Cast", [step], to=element_of(node.output.type))
-            rounded = add("Round", [add("Div", [node.output.name, step])])
-            rewrite.redirect(node.output, add("Mul", [rounded, step]))
+    levels = [rewrite.fresh_name("level") for _ in groups]
+    for level, group in zip(levels, groups, strict=True):
+        for name in group:
+            size = rewrite.add_weight("size", np.array(sizes[name], np.float32))
+            for node, _ in weight_readers(graph, graph.tensors[name]):
+                add = partial(rewrite.insert, node.output, output="noise")
+                step = add("Cast", [add("Mul", [level, size])], to=element_of(node.output.type))
+                rounded = add("Round", [add("Div", [node.output.name, step])])
+                rewrite.redirect(node.output, add("Mul", [rounded, step]))
     model = rewrite.finish()
-    model.proto.graph.input.append(helper.make_tensor_value_info(steps, TensorProto.FLOAT, None))
-    return model, steps
+    for level in levels:
+        model.proto.graph.input.append(helper.make_tensor_value_info(level, TensorProto.FLOAT, []))
+    return model, levels

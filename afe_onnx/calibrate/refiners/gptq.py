@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from afe_onnx.analysis.linear import Linear, weight_readers
 from afe_onnx.analysis.ops import LOOKUPS
@@ -22,10 +24,11 @@ from afe_onnx.calibrate.refiners.study import MOST_ROWS, InputRows, Study
 from afe_onnx.calibrate.weights import block_grid
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid, Spec
-from afe_onnx.ir.weight import Array
+from afe_onnx.ir.weight import Array, ArrayWeight
 
-_PANEL = 256  # columns of the Hessian that are factored at once
+_PANEL = 128  # columns of the Hessian that are factored at once
 _BLOCK = 96  # channels whose errors are passed on at once
+_NEGLIGIBLE = 0.01  # of a channel's error, that rounding it along with others may add
 _VALUES = 1 << 22  # of a weight that are rounded together
 _LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.5
 _NOISE, _FEW_ROWS = 0.5, 4
@@ -105,11 +108,13 @@ def _rounded(
             factor = factor or HessianFactor(rows.fitted)
         except np.linalg.LinAlgError:  # then the nearest steps stay
             return
-        own = block_grid(study.disk, weight.spec, factor.importance) if grid.block else None
+        own = None
+        if grid.block:
+            stored = ArrayWeight(TensorProto.FLOAT, matrix.as_stored(values))
+            own = block_grid(study.disk, weight.spec, factor.importance, stored)
         laid_out = matrix.on(values, own or grid)
         steps = factor.round(laid_out, bool(weight.spec.pairings))
-        error = laid_out.error(rows.held_back, steps)
-        nearest = laid_out.error(rows.held_back)
+        error, nearest = laid_out.errors(rows.held_back, steps)
         refined = None
         if error.relative < nearest.relative:
             refined = RefinedWeight(CachedWeight(study.disk, matrix.as_stored(steps)), own)
@@ -143,6 +148,25 @@ class HessianFactor:
         self.importance = np.empty_like(pivots)
         self.importance[self.order[::-1]] = np.square(pivots / pivots.max())
         self.shares = lower[::-1, ::-1]  # [j, k]: how much of channel j's error channel k takes
+        # The place of each channel's partner in a pair. The last of an odd number has none.
+        self._partners = np.append(np.argsort(self.order), len(lower))[self.order ^ 1]
+        self._turns = {start: self._turns_from(start) for start in range(0, len(lower), _BLOCK)}
+
+    def _turns_from(self, start: int) -> list[slice]:
+        """Cut a block into runs of channels that hardly make up for each other.
+
+        Each run is rounded at once, since numpy is slow on one short row after another.
+        """
+        block = slice(start, start + _BLOCK)
+        links = np.square(self.shares[block, block])
+        links[self._partners[block] == start + np.arange(len(links))[:, None]] = np.inf
+        # [j, k]: what channel k loses in a run that begins with channel j
+        lost = np.cumsum(np.triu(links, 1)[::-1], axis=0)[::-1]
+        firsts = [0]
+        for channel, earliest in enumerate((lost > _NEGLIGIBLE).sum(0).tolist()):
+            if earliest > firsts[-1]:
+                firsts.append(channel)
+        return [slice(*ends) for ends in pairwise([*firsts, len(links)])]
 
     def round(self, laid_out: OnGrid, bounds_pairs: bool = False) -> Array:
         """The integers, as [inputs, outputs]."""
@@ -156,26 +180,26 @@ class HessianFactor:
         return steps
 
     def _round(self, laid_out: OnGrid, bounds_pairs: bool) -> Array:
-        """The weight is overwritten, row by row, with its error."""
+        """The weight is overwritten with its error."""
         weight, scale, zero_point, grid = laid_out
-        # The turn of each input's partner. The last of an odd number has none.
-        partners = np.append(np.argsort(self.order), len(weight))[self.order ^ 1]
-        steps = np.empty_like(weight)
+        steps = np.zeros((len(weight) + 1, weight.shape[1]), np.float32)  # one for no partner
         blocks = self.order // (grid.block or len(weight))
-        lows, highs = grid.low - zero_point, grid.high - zero_point
-        for start in range(0, len(weight), _BLOCK):
-            stop = min(start + _BLOCK, len(weight))
-            shares = np.ascontiguousarray(self.shares[:stop, start:stop].T)
-            aims = weight[start:stop] + shares[:, :start] @ weight[:start]
-            for row, aim, share in zip(range(start, stop), aims, shares, strict=True):
-                block = blocks[row]
-                aim += share[start:row] @ weight[start:row]
-                aim[:] = grid.nearest(aim / scale[block])
-                if bounds_pairs and partners[row] < row:
-                    other = steps[partners[row]]
+        for start, turns in self._turns.items():
+            rows = slice(start, start + turns[-1].stop)
+            shares = np.ascontiguousarray(self.shares[: rows.stop, rows].T)
+            aims = weight[rows] + shares[:, :start] @ weight[:start]
+            shares, errors, own = shares[:, start:], weight[rows], steps[rows]
+            scales, zero_points = scale[blocks[rows]], zero_point[blocks[rows]]
+            lows, highs = grid.low - zero_points, grid.high - zero_points
+            for turn in turns:
+                aim = aims[turn] + shares[turn, : turn.start] @ errors[: turn.start]
+                aim = grid.nearest(aim / scales[turn])
+                if bounds_pairs:
+                    other = steps[self._partners[rows][turn]]
                     np.minimum(np.maximum(aim, -PAIR_LIMIT - other), PAIR_LIMIT - other, out=aim)
-                np.minimum(np.maximum(aim, lows[block], out=aim), highs[block], out=steps[row])
-                weight[row] -= steps[row] * scale[block]
+                np.minimum(np.maximum(aim, lows[turn], out=aim), highs[turn], out=own[turn])
+                errors[turn] -= own[turn] * scales[turn]
+        steps = steps[:-1]
         return np.asarray(steps + zero_point[blocks] if zero_point.any() else steps)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -27,7 +26,7 @@ from afe_onnx.ir.precision import Precision
 from afe_onnx.lowering.backend import backend_of
 from afe_onnx.runtime.execute.ranges import measure
 from afe_onnx.runtime.execute.runs import Runs
-from afe_onnx.runtime.execute.threads import worker_count
+from afe_onnx.runtime.execute.threads import side_by_side
 from afe_onnx.runtime.metrics.accuracy import Metric
 from afe_onnx.runtime.metrics.difference import Outputs
 from afe_onnx.runtime.metrics.evaluator import Evaluator
@@ -78,8 +77,7 @@ def helpful_lines(
 
         if not real / _LIKENESS <= (before := error([])) <= real * _LIKENESS:
             return []
-        with ThreadPoolExecutor(worker_count()) as pool:
-            errors = list(pool.map(error, proposals))
+        errors = side_by_side(error, proposals)
         kept = [group for group, e in zip(proposals, errors, strict=True) if e < _HELPS * before]
         if len(kept) > 1 and error(chain(*kept)) >= _HELPS * before:
             return kept[0]

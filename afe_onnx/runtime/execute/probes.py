@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import platform
 from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any, TypeVar
 
@@ -12,12 +10,10 @@ import numpy as np
 
 from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.weight import Array, Extent
-from afe_onnx.runtime.execute.pieces import weight_bytes
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.taps import Fusion, Tap, Tapping, tapped_stages
 
 _SIZED_ROWS, _TYPICAL_ROWS, _EXTREME_ROWS = 1024, 128, 64
-_WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
 
 
 class Probe:
@@ -76,8 +72,6 @@ def observe(
         for tensor in tensors:
             fed = by_tensor.pop(tensor)
             yield from (probe for probe in fed if by_tensor.keys().isdisjoint(probe.tensors))
-        if graph.fact(weight_bytes) > _WORTH_TRIMMING:
-            _trim_heap()
 
 
 def scattered(values: Array, count: int) -> tuple[Array, int]:
@@ -253,9 +247,3 @@ class Extremes(Rows):
         """The random rows, and the extreme ones."""
         extreme, self._extreme = self._extreme, self._extreme[:0].copy()
         return np.concatenate(super().take()), extreme
-
-
-def _trim_heap() -> None:
-    """Give back the holes that glibc keeps between long-lived blocks. Each layer leaves some."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -119,6 +119,8 @@ class _Stage:
         self.taps = [tensor for piece in pieces for tensor in piece.taps]
         self._width = 1 if runs.providers else worker_count()  # a device takes one run at a time
         self._state_bytes = _ROOM // 2  # the most that a sample holds; a guess until one has run
+        # Tests of one sample that differ only in a later stage share the first one's work here.
+        self._first: tuple[Feeds, Feeds] | None = None
         self._tail_runs = set[int]().union(*tapping.rare.values())
         self._sessions = [loader.submit(self._load, piece, runs) for piece in pieces]
 
@@ -151,7 +153,7 @@ class _Stage:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
-        self._sessions.clear()
+        self._sessions, self._first = [], None
 
     def _pass(self, index: int, state: Feeds, before: list[Event], own: list[Event]) -> _Result:
         """Each event says that a sample's taps of one piece are reduced."""
@@ -162,7 +164,7 @@ class _Stage:
                 if before and piece.has_noise:  # each run takes a session's next draws
                     before[place].wait()
                 is_needed = not piece.is_tail or index in self._tail_runs
-                state = state | self._outputs(place, state) if is_needed else {}
+                state = state | self._outputs(place, index, state) if is_needed else {}
                 peak = max(peak, sum(getattr(values, "nbytes", 0) for values in state.values()))
                 if before:
                     before[place].wait()
@@ -179,16 +181,28 @@ class _Stage:
         self._state_bytes = peak
         return state, kept
 
-    def _outputs(self, place: int, state: Feeds) -> Feeds:
+    def _outputs(self, place: int, index: int, state: Feeds) -> Feeds:
         piece, session = self._pieces[place], self._sessions[place].result()
         if session is None:
             return {}
         known = state | (self._tapping.settings or {})
         feeds = {name: known[name] for name in piece.inputs if name in known}
-        return dict(zip(piece.outputs, session.run(piece.outputs, feeds), strict=True))
+        if self._first and _are_equal(feeds, self._first[0]):
+            return self._first[1]
+        outputs = dict(zip(piece.outputs, session.run(piece.outputs, feeds), strict=True))
+        if index == 0 and len(self._pieces) == 1 and not piece.has_noise:
+            self._first = feeds, outputs
+        return outputs
 
     def _values(self, piece: Piece, tensor: Tensor, state: Feeds) -> list[Any]:
         if vector := piece.exposed.get(tensor):
             unpacked = unpacked_excerpt if tensor in self._tapping.excerpts else unpacked_values
             return unpacked(state[vector])
         return [state[tensor.name]] if tensor.name in state else []
+
+
+def _are_equal(feeds: Feeds, others: Feeds) -> bool:
+    return feeds.keys() == others.keys() and all(
+        isinstance(values, np.ndarray) and np.array_equal(values, others[name])
+        for name, values in feeds.items()
+    )

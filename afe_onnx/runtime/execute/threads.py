@@ -8,7 +8,12 @@ whole tasks side by side.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+T = TypeVar("T")
+R = TypeVar("R")
 _MOST_WORKERS = 8  # each holds its own activations or matrices
 
 
@@ -20,3 +25,9 @@ def cores() -> int:
 def worker_count() -> int:
     """How many tasks to run at once."""
     return min(cores(), _MOST_WORKERS)
+
+
+def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """The task's result for each item, in their order."""
+    with ThreadPoolExecutor(worker_count()) as pool:
+        return list(pool.map(task, items))

@@ -237,3 +237,19 @@ def test_a_sink_token_does_not_raise_the_damping_of_its_channels():
     steps = HessianFactor(rows).round(OnGrid(weight, scale, zero_point, grid))
     refined, nearest = (rows[0] @ (weight - s * scale) for s in (steps, np.rint(weight / scale)))
     assert np.square(refined).sum() < np.square(nearest).sum() / 35
+
+
+@pytest.mark.parametrize("rank", [8, 256])
+def test_channels_that_are_rounded_together_lose_almost_nothing(monkeypatch, rank):
+    mixing, weight = normal(rank, 256, seed=1), normal(256, 512, seed=2)
+    rows = normal(2048, rank) @ mixing + normal(2048, 256, scale=0.3, seed=3)
+    rows[:, 1::16] = rows[:, ::16]  # twins have one energy, and so come one after the other
+    grid = Grid.symmetric(np.abs(weight).max(0), 7, 1)
+    laid_out = OnGrid(weight, grid.scale[None], np.zeros((1, 1), np.float32), grid)
+
+    def error():
+        return np.square(rows @ (weight - HessianFactor(rows).round(laid_out) * grid.scale)).sum()
+
+    together = error()
+    monkeypatch.setattr(refiners.gptq, "_NEGLIGIBLE", 0)
+    assert together < 1.03 * error()

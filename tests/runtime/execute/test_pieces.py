@@ -1,16 +1,19 @@
 """A model that is run piece by piece gives what the whole gives."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
 from afe_onnx import annotate_model
 from afe_onnx.frontend import load_graph
-from afe_onnx.runtime.execute import pieces
+from afe_onnx.runtime.execute import pieces, taps
 from afe_onnx.runtime.execute.outputs import simulated_outputs
 from afe_onnx.runtime.execute.probes import Rows, observe
 from afe_onnx.runtime.execute.ranges import measure, measure_beside
 from afe_onnx.runtime.execute.runs import Runs, Split
+from afe_onnx.runtime.execute.session import Session
 from tests.generator import models
 from tests.helpers import in_float, mlp, normal, parse, run
 from tests.networks import network
@@ -23,8 +26,8 @@ SAMPLES = [{"x": normal(2, 4, seed=seed), "flag": np.array(seed < 2)} for seed i
 def test_outputs_and_ranges_do_not_depend_on_the_cuts(model):
     graph = load_graph(model)
     runs = Runs(SAMPLES, Split.of(4))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_BYTES", 0)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
         ranges = measure_beside(graph, [], runs, id)
         outputs = list(simulated_outputs(graph, runs))[3].values()
     for got, want in zip(outputs, run(in_float(model), SAMPLES[3]), strict=True):
@@ -96,3 +99,17 @@ def test_outputs_of_several_stages_keep_the_models_order(monkeypatch):
         [("late", -3), ("x", 1), ("early", -1)],
         [("late", -6), ("x", 2), ("early", -2)],
     ]
+
+
+def test_samples_that_differ_only_in_a_later_stage_share_the_first(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
+    text = "g (float[1] x, float[1] late) => (float[1] y) { a = Neg(x) y = Add(a, late) }"
+    values = (1, 10), (1, 20), (2, 20)
+    samples = [{"x": np.float32([x]), "late": np.float32([late])} for x, late in values]
+    with (
+        patch.object(taps, "worker_count", return_value=1),
+        patch.object(Session, "run", autospec=True, side_effect=Session.run) as session_run,
+    ):
+        found = list(simulated_outputs(load_graph(parse(text)), Runs.over(samples)))
+    assert [each["y"].item() for each in found] == [9, 19, 18]
+    assert [call.args[1] for call in session_run.call_args_list] == [["a"]] * 2 + [["y"]] * 3
