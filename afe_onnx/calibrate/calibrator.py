@@ -188,8 +188,8 @@ class Calibrator:
             unclipped = replace(full, refinements=replace(full.refinements, ranges={}))
             offers.append(_Offer(unclipped, dict(changed) | self._refiner_counts(unclipped)))
         if steps:
-            offers.append(_Offer(self._with_rows_apart(plain), {}, is_plain=True))
-        best, kept, _ = self._best(offers, holdout) if self._scores_offers(holdout) else offers[0]
+            offers.append(_Offer(self._with_rows_apart(plain), {}))
+        best, kept = self._best(offers, holdout) if self._scores_offers(holdout) else offers[0]
         dropped = tuple(step for step in steps if step not in kept)
         return replace(best, record=Record((*kept.items(),), dropped))
 
@@ -202,7 +202,7 @@ class Calibrator:
         best = offers[0]
         for offer in offers:
             rival = best.calibration.accuracy
-            if offer.is_plain and _is_proven(rival):
+            if _is_proven(rival):
                 break
             plan = self._plan(offer.calibration)
             accuracy = holdout.score(self.planning.simulated(plan, self.target), self.target)
@@ -311,7 +311,6 @@ class _Offer(NamedTuple):
 
     calibration: Calibration
     steps: dict[str, int]
-    is_plain: bool = False
 
 
 def _typical_rows(plan: Plan, target: Target) -> list[Tensor]:
@@ -331,7 +330,7 @@ def _undone(state: Calibration, step: str, change: str) -> Calibration:
 
 
 def _is_proven(accuracy: Accuracy | None) -> bool:
-    """Where steps were each checked on so many samples and do well, plain rounding is no rival."""
+    """Where steps were each checked on so many samples and do well, no other offer is tried."""
     if accuracy is None or accuracy.count < _ENOUGH_TO_CHECK:
         return False
     return accuracy.metric.reaches(accuracy.value, accuracy.metric.good)

@@ -105,7 +105,8 @@ class Grids:
             if node.op in LOOKUPS and (table := self._refined_integers((node, 0), plan)):
                 plan.weights[node, 0] = table
         weighted = [node for node in plan.nodes if node.op in WEIGHTED]
-        each = side_by_side if self.refinements.means else map  # which reads every weight twice
+        # With samples, each weight is read whole. Without, threads would only cost time.
+        each = side_by_side if self.refinements.means or self.graph.ranges else map
         for node, found in zip(weighted, each(partial(self._refined, plan), weighted), strict=True):
             plan.weights.update(found)
             self._fill_bias(node, plan)
