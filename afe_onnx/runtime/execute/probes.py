@@ -82,6 +82,47 @@ def scattered(values: Array, count: int) -> tuple[Array, int]:
     return values.reshape(-1)[::stride].copy(), stride
 
 
+class Range(Probe):
+    """A tensor's least and greatest value, over all samples."""
+
+    takes_excerpts = True
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor)
+        self._low, self._high = math.inf, -math.inf
+
+    def add(self, values: Array, is_held_back: bool) -> None:
+        if values.size:
+            low, high = self._ends(values)
+            self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
+
+    def _ends(self, values: Array) -> tuple[float, float]:
+        return float(values.min()), float(values.max())
+
+    @property
+    def extent(self) -> Extent | None:
+        """None until a sample gives it a value. One NaN makes both ends NaN."""
+        low, high = float(self._low), float(self._high)
+        return None if low > high else Extent(low, high, math.isfinite(high - low))
+
+
+class Percentile(Range):
+    """The same without each sample's outermost values."""
+
+    takes_excerpts = False
+
+    def __init__(self, tensor: Tensor, percentile: float) -> None:
+        super().__init__(tensor)
+        self._tail = 1 - percentile / 100
+
+    def _ends(self, values: Array) -> tuple[float, float]:
+        ordered = np.sort(values, axis=None)  # which puts NaN last
+        if np.isnan(ordered[-1]):
+            return math.nan, math.nan
+        count = math.ceil(ordered.size * self._tail)
+        return float(ordered[count - 1]), float(ordered[-count])
+
+
 class Channels(Probe):
     """The extent of each channel within `live`, and on request its mean and its mean square."""
 
@@ -181,47 +222,6 @@ class RowSizes(Probe):
         """Rows of zeros do not count, since every grid holds them."""
         sizes = np.concatenate(self._sizes)
         return float(np.median(sizes[sizes > 0])) if (sizes > 0).any() else 0.0
-
-
-class Range(Probe):
-    """A tensor's least and greatest value, over all samples."""
-
-    takes_excerpts = True
-
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor)
-        self._low, self._high = math.inf, -math.inf
-
-    def add(self, values: Array, is_held_back: bool) -> None:
-        if values.size:
-            low, high = self._ends(values)
-            self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
-
-    def _ends(self, values: Array) -> tuple[float, float]:
-        return float(values.min()), float(values.max())
-
-    @property
-    def extent(self) -> Extent | None:
-        """None until a sample gives it a value. One NaN makes both ends NaN."""
-        low, high = float(self._low), float(self._high)
-        return None if low > high else Extent(low, high, math.isfinite(high - low))
-
-
-class Percentile(Range):
-    """The same without each sample's outermost values."""
-
-    takes_excerpts = False
-
-    def __init__(self, tensor: Tensor, percentile: float) -> None:
-        super().__init__(tensor)
-        self._tail = 1 - percentile / 100
-
-    def _ends(self, values: Array) -> tuple[float, float]:
-        ordered = np.sort(values, axis=None)  # which puts NaN last
-        if np.isnan(ordered[-1]):
-            return math.nan, math.nan
-        count = math.ceil(ordered.size * self._tail)
-        return float(ordered[count - 1]), float(ordered[-count])
 
 
 class Extremes(Rows):
