@@ -58,13 +58,14 @@ class Histogram(Probe):
     def add(self, values: Array, is_held_back: bool) -> None:
         values, edge = values.reshape(-1), np.float32(self.extent.peak * _TAIL)
         counts, (some, stride) = self.counts[int(is_held_back)], scattered(values, _COUNTED)
-        counts += stride * self._count(some[(np.abs(some) <= edge) & (some != 0)])
+        counts += stride * self._count(some, (np.abs(some) <= edge) & (some != 0))
         if self.high > edge:
-            counts += self._count(values[np.flatnonzero(values > edge)])
+            counts += self._count(values, values > edge)
         if self.low < -edge:
-            counts += self._count(values[np.flatnonzero(values < -edge)])
+            counts += self._count(values, values < -edge)
 
-    def _count(self, values: Array) -> Array:
+    def _count(self, values: Array, where: Array) -> Array:
+        values = values[np.flatnonzero(where)]  # a mask as the index would branch on each value
         bins = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
         return np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
 

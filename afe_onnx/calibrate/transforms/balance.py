@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from statistics import median
@@ -55,7 +56,8 @@ class Balance:
         self._channels: dict[Region, dict[Tensor, Channels]] = {}
         self._rows: dict[Region, Extremes] = {}
         self._waiting: dict[Probe, tuple[list[Region], set[Probe]]] = {}
-        self._chosen: dict[Region, InputTransform] = {}
+        self._chosen: dict[Region, Future[InputTransform]] = {}
+        self._chooser = ThreadPoolExecutor(1)  # so that the samples need not wait
         for group in grouped(graph, _apart(regions), may_copy):
             unfinished: set[Probe] = set()
             for probe in chain(*(self._probes_of(region, runs) for region in group)):
@@ -79,7 +81,7 @@ class Balance:
         group, unfinished = self._waiting.get(probe, ([], set()))
         unfinished.discard(probe)
         if group and not unfinished:
-            self._chosen.update(dict.fromkeys(group, self._choose(group)))
+            self._chosen.update(dict.fromkeys(group, self._chooser.submit(self._choose, group)))
 
     def _choose(self, group: list[Region]) -> InputTransform:
         """From those regions of a group that the samples reach."""
@@ -117,7 +119,7 @@ class Balance:
         editor, steps = RegionEditor(self.graph, ranges or {}, not self._may_copy), Counter[str]()
         rotating, scaling, peaks = dict[str, int](), set[str](), dict[str, float]()
         for region in (region for region in self._channels if region in self._chosen):
-            change, block, scales_rows, peak = self._chosen[region]
+            change, block, scales_rows, peak = self._chosen[region].result()
             products = [node.name for node in chain(*region.rounded.values())]
             if change:
                 editor.apply(region, change, self._channels[region])

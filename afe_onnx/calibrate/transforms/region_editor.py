@@ -49,12 +49,12 @@ class RegionEditor:
             own = unshifted if first is None or index < first else change
             self.changed[tensor.name] = own
             if tensor in probes:
-                self._note(tensor.name, probes[tensor].extent(own.factor, own.shift))
+                self._note(tensor.name, probes[tensor].extent_after(own.factor, own.shift))
         for tensor, readers in region.copies.items():
             is_restored = tensor in region.tensors
             name = self._insert(tensor, readers, "Mul", factor if is_restored else 1 / factor)
             by = np.ones(1) if is_restored else change.factor
-            self._note(name, probes[tensor].extent(by, unshifted.shift))
+            self._note(name, probes[tensor].extent_after(by, unshifted.shift))
         if change.shift.any():
             self._shift(region, change, probes)
 
@@ -65,7 +65,7 @@ class RegionEditor:
         else:
             readers = [(product, 0) for product in products]
             name = self._insert(tensor, readers, "Add", -change.shift / change.factor)
-            self._note(name, probes[tensor].extent(change.factor, change.shift))
+            self._note(name, probes[tensor].extent_after(change.factor, change.shift))
         for product in products:
             offset = self._layer(product).applied_to(change.shift[None])[0]
             if bias := bias_of(self.graph, product):

@@ -123,8 +123,10 @@ class Percentile(Range):
         return float(ordered[count - 1]), float(ordered[-count])
 
 
-class Channels(Probe):
-    """The extent of each channel within `live`, and on request its mean and its mean square."""
+class Channels(Range):
+    """Also the extent of each channel within `live`, and on request its mean and mean square."""
+
+    takes_excerpts = False
 
     def __init__(self, tensor: Tensor, axis: int, size: int, has_means: bool, live: Extent) -> None:
         super().__init__(tensor)
@@ -138,18 +140,21 @@ class Channels(Probe):
         size = self.low.shape[1]
         self.fits &= values.ndim > max(self.axis, 0) and values.shape[self.axis] == size
         if not self.fits or not values.size:
+            super().add(values, is_held_back)
             return
         # As [outer, channel, inner], which needs no copy.
-        values = values.reshape(int(np.prod(values.shape[: self.axis])), size, -1)
-        parts = slice(is_held_back, 2)
-        self.low[parts] = np.minimum(self.low[parts], values.min((0, 2)).clip(*self._live))
-        self.high[parts] = np.maximum(self.high[parts], values.max((0, 2)).clip(*self._live))
+        values = values.reshape(math.prod(values.shape[: self.axis]), size, -1)
+        ends, parts = np.stack([values.min((0, 2)), values.max((0, 2))]), slice(is_held_back, 2)
+        super().add(ends, is_held_back)
+        low, high = ends.clip(*self._live)
+        np.minimum(self.low[parts], low, out=self.low[parts])
+        np.maximum(self.high[parts], high, out=self.high[parts])
         if not is_held_back:
             self.count += values.size // size
         if self._has_means and not is_held_back:
             self._sums += values.sum((0, 2)), np.einsum("ocp,ocp->c", values, values)
 
-    def extent(self, factor: Array, shift: Array) -> Extent | None:
+    def extent_after(self, factor: Array, shift: Array) -> Extent | None:
         """Of the whole tensor, once its channels are shifted and divided; None if it has none."""
         low, high = ((ends[1] - shift) / factor for ends in (self.low, self.high))
         extent = Extent(float(low.min()), float(high.max()))

@@ -14,7 +14,7 @@ from afe_onnx.ir.graph import Graph, Node, Tensor, is_enterable, nodes_by_name
 from afe_onnx.ir.rewrite import Rewrite
 from afe_onnx.ir.types import FLOAT32
 from afe_onnx.ir.weight import Extent
-from afe_onnx.runtime.execute.probes import Percentile, Probe, Range, observe
+from afe_onnx.runtime.execute.probes import Channels, Percentile, Probe, Range, observe
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.taps import Fusion
 
@@ -48,7 +48,8 @@ def measure_beside(
     """The same in a run that also serves `others`, each of which goes to `take` once it is fed."""
     tensors = {tensor.name: tensor for tensor in _measurable(graph)}
     probes = _probes(tensors.values(), 100)
-    for probe in observe(graph, [*probes.values(), *others], runs, "calibrating"):
+    probes |= {p.tensor: p for p in others if isinstance(p, Channels) and p.tensor in probes}
+    for probe in observe(graph, dict.fromkeys([*probes.values(), *others]), runs, "calibrating"):
         take(probe)
     return _extents(tensors, probes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,10 +12,12 @@ from afe_onnx.errors import AfeError, DataError, ModelError, first_line
 from afe_onnx.ir.model import Model
 from afe_onnx.ir.storage import writer
 from afe_onnx.ir.storage.scratch import scratch_folder
+from afe_onnx.ir.storage.stream import inline_pieces, write_pieces
+from afe_onnx.ir.storage.wire import length_of
 
 Feeds = dict[str, Any]
 THREADS = 4  # on any machine, since their number decides the order of sums
-_WORTH_MAPPING = 1 << 22  # bytes of weights, which are then neither parsed nor held twice
+_WORTH_MAPPING = 1 << 22  # bytes; the weights are then neither parsed nor held twice
 _SHORT_NAMES = {"trt": "tensorrt"}
 
 
@@ -52,15 +55,16 @@ class Session:
         chosen = [_provider(name, ort.get_available_providers()) for name in providers or ["cpu"]]
 
         def load() -> Any:
-            path = folder / "model.onnx"
-            is_large = sum(weight.nbytes for weight in model.weights) > _WORTH_MAPPING
-            writer.save(model, path, external=is_large)
-            return ort.InferenceSession(str(path), options, providers=chosen)
+            if length_of(pieces := inline_pieces(model)) <= _WORTH_MAPPING:
+                write_pieces(pieces, buffer := io.BytesIO())
+                return ort.InferenceSession(buffer.getvalue(), options, chosen)
+            with scratch_folder() as folder:
+                # Windows cannot remove a mapped file while the session lives.
+                weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+                writer.save(model, folder / "model.onnx", external=True)
+                return ort.InferenceSession(str(folder / "model.onnx"), options, chosen)
 
-        with scratch_folder() as folder:
-            self._session = _load_at_known_opset(model, load)
-        # Windows cannot remove a mapped file while the session lives.
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._session = _load_at_known_opset(model, load)
 
     def run(self, outputs: list[str] | None, feeds: Feeds) -> list[Any]:
         """The named outputs, or else all of them."""
