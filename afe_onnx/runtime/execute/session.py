@@ -17,7 +17,7 @@ from afe_onnx.ir.storage.wire import length_of
 
 Feeds = dict[str, Any]
 THREADS = 4  # on any machine, since their number decides the order of sums
-_WORTH_MAPPING = 1 << 22  # bytes; the weights are then neither parsed nor held twice
+_WORTH_MAPPING = 1 << 20  # bytes; the weights are then neither parsed nor held twice
 _SHORT_NAMES = {"trt": "tensorrt"}
 
 
