@@ -26,6 +26,14 @@ class PinResolver(Generic[K]):
         self._lines: dict[str, bool] = {}  # each line of the list, and whether it named a key
         self._rule_names: dict[str, bool] = {}  # likewise for each rule
 
+    def copy(self) -> PinResolver[K]:
+        """A resolver that goes on from here, and leaves this one as it is."""
+        twin = PinResolver[K](self._target)
+        twin.winners, twin._rules = dict(self.winners), dict(self._rules)
+        twin._requests, twin._lines = dict(self._requests), dict(self._lines)
+        twin._rule_names = dict(self._rule_names)
+        return twin
+
     def add(self, keys: Iterable[K], choice: Choice) -> None:
         """Offer a choice for some keys. The higher rank wins.
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from afe_onnx.annotate.chooser import Candidate, Line
 from afe_onnx.driver.search.problem import all_at
 from afe_onnx.driver.search.scorer import CandidateScorer
 from afe_onnx.ir.constants import view_of
-from afe_onnx.ir.graph import Graph, Node, Tensor
+from afe_onnx.ir.graph import Graph, Node, Operand, Tensor
 from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.precision import Precision
 from afe_onnx.ir.types import precision_of
@@ -49,10 +50,14 @@ class Costs:
         self._is_weights_only = target.lowest.has_grid and not target.rounds_activations
         self._macs = _all_macs(scorer.graph, self._problem.evaluator.runs)
         self.all_macs = sum(self._macs.values()) or 1
+        nodes = (node for node in scorer.graph.nodes if not node.output.is_static)
+        found = ((node, list(_weights(scorer.graph, node))) for node in nodes)
+        self._weights = {node: each for node, each in found if each or node.name in self._macs}
         self._at_start = self._by_node(frozenset())
-        self.start = self.of(frozenset())
+        self.of = cache(self._of)  # each way to fill a budget begins with the same lists
+        self.start = Cost.sum(self._at_start.values())
 
-    def of(self, candidate: Candidate) -> Cost:
+    def _of(self, candidate: Candidate) -> Cost:
         """The cost of the whole model under a list."""
         return Cost.sum(self._by_node(candidate).values())
 
@@ -89,8 +94,8 @@ class Costs:
         plan = self._scorer.plan(candidate, with_scales=False)
         stored: set[tuple[Tensor, Precision]] = set()
         costs = {}
-        for node in (node for node in plan.graph.nodes if not node.output.is_static):
-            weights = _weights(node, plan) - stored
+        for node, own in self._weights.items():
+            weights = {(w.tensor, w.precision_in(plan)) for w in own} - stored
             stored |= weights
             bits = sum(tensor.weight.size * p.bits for tensor, p in weights if tensor.weight)
             macs = self._macs.get(node.name, 0)
@@ -108,15 +113,22 @@ class Costs:
         return any(precision not in (None, target.lowest) for precision in found)
 
 
-def _weights(node: Node, plan: Plan) -> set[tuple[Tensor, Precision]]:
-    """The float weights that a node reads, each with the precision in which it is stored."""
-    found = set()
+class _FloatWeight(NamedTuple):
+    operand: Operand
+    tensor: Tensor
+    own: Precision
+
+    def precision_in(self, plan: Plan) -> Precision:
+        """The precision in which a plan stores it."""
+        planned = plan.operands.get(self.operand) or plan.runs_at(self.operand[0])
+        return (planned or self.own).weights
+
+
+def _weights(graph: Graph, node: Node) -> Iterator[_FloatWeight]:
     for index, tensor in enumerate(node.inputs):
-        view = view_of(plan.graph, tensor)
+        view = view_of(graph, tensor)
         if view and view.rank > 1 and (own := precision_of(view.tensor.type)):
-            precision = plan.operands.get((node, index)) or plan.runs_at(node) or own
-            found.add((view.tensor, precision.weights))
-    return found
+            yield _FloatWeight((node, index), view.tensor, own)
 
 
 def _all_macs(graph: Graph, runs: Runs) -> dict[str, int]:

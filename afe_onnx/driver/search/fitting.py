@@ -15,7 +15,7 @@ from afe_onnx.driver.search.scorer import Trial
 from afe_onnx.driver.search.scores import ScoreCache
 from afe_onnx.driver.search.strategy import SHORT_LIST, Goal, Strategy, tries_for
 from afe_onnx.runtime.execute.runs import Split
-from afe_onnx.runtime.metrics.accuracy import SPECTRUM, SQNR, Metric
+from afe_onnx.runtime.metrics.accuracy import SQNR, Metric
 
 NEARLY_ALL = 0.9  # of the MACs
 _RANKING_SAMPLES = 3
@@ -76,9 +76,7 @@ class Fitting:
     def worst_within(self, fits: Callable[[Candidate], bool], aim: float) -> dict[Line, float]:
         """The lines of most value that fit a budget, each with its layer's share of the error."""
         if self._strategy is None:
-            few = _few(self._split.fitted)
-            if self._problem.metric is SPECTRUM:  # one waveform has hundreds of frames
-                few = few[:1]
+            few = _few(self._split.fitted)[: 1 if self._problem.metric.has_frames else None]
             self._choose_top(few)
             self._strategy = self._ranked(few)
         return self._strategy.within(fits, aim, _WORTH)

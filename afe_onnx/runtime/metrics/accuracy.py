@@ -131,6 +131,7 @@ class Metric:
     function: UserMetric | None = None  # a user's own, in place of `measure`
     good: float = math.nan  # the values from which a result is good, and below which it is poor
     poor: float = math.nan
+    has_frames: bool = False  # one sample has so many that it is enough to rank layers on
 
     def merged(self, old: Sums, new: Sums) -> Sums:
         """What `measure` gave for two sets of samples, as one."""
@@ -156,7 +157,15 @@ TOP1 = Metric("top1", "top-1 {:.1%}", _disagreement, *_ONE_LESS, True, True, goo
 COSINE = Metric("cosine", "cosine {:.6f}", _angle, *_ONE_LESS, good=0.995, poor=0.98)
 BOXES = Metric("boxes", "box overlap {:.3f}", _noise, *_ONE_LESS, True, good=0.9, poor=0.75)
 SPECTRUM = Metric(
-    "spectrum", "spectra {:.2f} dB apart", _spectra, _capped, float, True, good=1.5, poor=3
+    "spectrum",
+    "spectra {:.2f} dB apart",
+    _spectra,
+    _capped,
+    float,
+    True,
+    good=1.5,
+    poor=3,
+    has_frames=True,
 )
 METRICS = {metric.name: metric for metric in (SQNR, KL, TOP1, COSINE, BOXES, SPECTRUM)}
 # The figure of `--min-sqnr` and `sqnr_db`, in which padding and levels count.

@@ -68,14 +68,8 @@ class QuantizeSolver:
         if is_quantized(self.graph):
             plan.warnings.append("the model is already quantized, and stays as it is")
             return plan
-        resolver: PinResolver[Tensor] = PinResolver(self.target)
-        for node, choice in fixed_choices(self.graph, self.target).items():
-            resolver.add([node.output], choice)
-        is_whole = self.target.rounds_activations
-        can_choose = self.all.is_data if is_whole else self.all.by_site.__contains__
-        pins = [*self.constraints.pins, *pins]
-        for subject, choice in pins:
-            resolver.add(filter(can_choose, self.groups.named_by(subject, choice)), choice)
+        is_whole, pins = self.target.rounds_activations, list(pins)
+        self._add_pins(resolver := self._own_pins.copy(), pins)
         choices, stored = self._choose(resolver)
         named = {t: c for t, c in resolver.winners.items() if t not in self.all.by_site}
         plan.warnings = resolver.warnings()
@@ -87,7 +81,7 @@ class QuantizeSolver:
             self._leave_activations_out(plan)
         is_free = self.target.widens_weights and not self.graph.brings_scales
         if is_free and self.target.quantization.all_weights:
-            store_stray_weights(plan, pins)
+            store_stray_weights(plan, [*self.constraints.pins, *pins])
         if not is_whole:
             plan.warnings += self._about_stored_weights(plan)
         plan.warnings += self._about_unmeasured_products()
@@ -101,6 +95,21 @@ class QuantizeSolver:
         if Precision.FLOAT32 not in self.target.precisions:
             self._leave_floats_out(plan)
         return plan
+
+    @cached_property
+    def _own_pins(self) -> PinResolver[Tensor]:
+        """Those of the model and the target, with which each list of a search begins."""
+        resolver: PinResolver[Tensor] = PinResolver(self.target)
+        for node, choice in fixed_choices(self.graph, self.target).items():
+            resolver.add([node.output], choice)
+        self._add_pins(resolver, self.constraints.pins)
+        return resolver
+
+    def _add_pins(self, resolver: PinResolver[Tensor], pins: Iterable[Pin]) -> None:
+        is_whole = self.target.rounds_activations
+        can_choose = self.all.is_data if is_whole else self.all.by_site.__contains__
+        for subject, choice in pins:
+            resolver.add(filter(can_choose, self.groups.named_by(subject, choice)), choice)
 
     def _choose(
         self, resolver: PinResolver[Tensor]
