@@ -162,7 +162,7 @@ SPECTRUM = Metric(
     _spectra,
     _capped,
     float,
-    True,
+    is_pooled=True,
     good=1.5,
     poor=3,
     has_frames=True,
