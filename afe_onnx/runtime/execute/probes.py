@@ -54,6 +54,7 @@ def observe(
         for tensor, each in by_tensor.items()
         if all(probe.runs is not None for probe in each)
     }
+    pooled = {t for t, each in by_tensor.items() if not all(probe.stands_alone for probe in each)}
 
     def feed(tap: Tap, stands_alone: bool) -> None:
         for probe in by_tensor[tap.tensor]:
@@ -62,7 +63,7 @@ def observe(
 
     def reduce(tap: Tap) -> list[Tap]:
         feed(tap, stands_alone=True)
-        return [] if all(probe.stands_alone for probe in by_tensor[tap.tensor]) else [tap]
+        return [tap] if tap.tensor in pooled else []
 
     tapping = Tapping(costs, reduce, excerpts, fusion=fusion, rare=rare)
     for tensors, kept in tapped_stages(graph, tapping, runs, label):
