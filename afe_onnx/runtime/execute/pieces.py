@@ -23,6 +23,7 @@ PIECE_BYTES = 64 << 20  # of weights and of what the taps cost, in one stage
 _FUSED = (*CONV_PRODUCTS, *PACKED, "DequantizeLinear")
 _MOST_TAPS = 20  # in one piece; each is a whole activation
 _MOST_PIECES = 24  # in one stage; each has its threads
+_WORTH_KEEPING = 1 << 18  # bytes of a weight
 
 
 class Piece(NamedTuple):
@@ -38,6 +39,7 @@ class Piece(NamedTuple):
     has_noise: bool = False
     has_integers: bool = False  # weights, whose kernels are others unless they are prepacked
     is_tail: bool = False  # it leads only to taps that few runs need
+    weights: Model | None = None  # gives some of its inputs, which are the same in every run
 
 
 def stages(
@@ -45,12 +47,14 @@ def stages(
     taps: Mapping[Tensor, int],
     excerpts: Container[Tensor] = (),
     rare: Container[Tensor] = (),
+    is_as_written: bool = False,
 ) -> Iterator[list[Piece]]:
     """The pieces, in groups that fit in memory together.
 
     `taps` are the tensors to return, each with the bytes that it will cost. Nodes that lead to no
     tap are left out, and so are taps on what is stored. In a subgraph, an excerpt is enough of
-    those in `excerpts`. Few runs need those in `rare`.
+    those in `excerpts`. Few runs need those in `rare`. Where a piece runs as it is written, no
+    runtime folds what it makes of its weights, so that gets a model of its own.
     """
     cutter = _Cutter(graph, taps, excerpts, rare)
     fed = [tensor for tensor in taps if tensor.is_model_input]
@@ -62,12 +66,9 @@ def stages(
         # Each sample goes to disk between two stages, which a few small nodes would not repay.
         is_full = held + cost >= PIECE_BYTES and min(held, left) >= PIECE_BYTES // 16
         starts_tail = bool(run) and run[0] not in cutter.tail and node in cutter.tail
-        if (
-            run
-            and (is_full or starts_tail or count >= _MOST_TAPS)
-            and cutter.can_cut_after(run[-1])
-        ):
-            stage.append(cutter.piece(run, fed))
+        is_due = is_full or starts_tail or count >= _MOST_TAPS
+        if run and is_due and cutter.can_cut_after(run[-1]):
+            stage.append(cutter.piece(run, fed, is_as_written))
             run, fed, count = [], [], 0
             if is_full or len(stage) == _MOST_PIECES:
                 yield stage
@@ -76,7 +77,7 @@ def stages(
         cutter.advance(node)
         held, left, count = held + cost, left - cost, count + len(cutter.taps_of(node))
     if run or fed:
-        yield [*stage, cutter.piece(run, fed)]
+        yield [*stage, cutter.piece(run, fed, is_as_written)]
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -177,7 +178,7 @@ class _Cutter:
         return [*filter(self.taps.__contains__, node.outputs), *self.exposed.get(node, ())]
 
     def cost_of(self, node: Node) -> int:
-        weights = _float_bytes(self.constants_of([node])[1])
+        weights = _float_bytes(self._constants_of(self.reads[node])[1])
         return weights + sum(map(self.taps.__getitem__, self.taps_of(node)))
 
     def advance(self, node: Node) -> None:
@@ -191,28 +192,48 @@ class _Cutter:
         is_in_kernel = node.op == "DequantizeLinear" or _is_quantized_next(node)
         return not is_in_kernel and all(tensor.type.startswith("tensor") for tensor in self.live)
 
-    def constants_of(self, nodes: Iterable[Node]) -> tuple[list[Node], list[Tensor]]:
-        """The nodes that make the constants which these read, and all of those constants."""
-        read = (t for node in nodes for t in self.reads[node] if t in self.constant)
-        found = list(reach(read, lambda t: self.reads[t.producer] if t.producer else ()))
+    def _constants_of(self, read: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
+        """The nodes that make the constants among these, and all the constants on the way."""
+        constants = filter(self.constant.__contains__, read)
+        found = list(reach(constants, lambda t: self.reads[t.producer] if t.producer else ()))
         makers = {tensor.producer for tensor in found if tensor.producer}
         return sorted(makers, key=lambda node: node.position), found
 
-    def piece(self, nodes: list[Node], fed_taps: list[Tensor]) -> Piece:
+    def _model(self, nodes: list[Node], held: list[Tensor]) -> Model:
+        """Some nodes, with those of the tensors `held` that are stored."""
         proto = copy_except(self.whole.proto, ModelProto(), ["graph"])
         proto.ir_version = max(proto.ir_version, 4)  # before it, weights had to be inputs
-        graph, made = proto.graph, dict.fromkeys(t for node in nodes for t in node.outputs)
+        graph, names = proto.graph, [tensor.name for tensor in held]
         graph.name = "piece"
-        makers, constants = self.constants_of(nodes)
-        graph.node.extend(self.protos[node] for node in dict.fromkeys([*makers, *nodes]))
+        graph.node.extend(self.protos[node] for node in dict.fromkeys(nodes))
+        graph.initializer.extend(self.stored[name] for name in names if name in self.stored)
+        graph.sparse_initializer.extend(self.sparse[name] for name in names if name in self.sparse)
+        return Model(proto, self.whole.weights, self.whole.files)
+
+    def _is_costly(self, tensor: Tensor) -> bool:
+        """Whether it is a constant that nodes make of a large weight, such as by dequantizing."""
+        if tensor not in self.constant or tensor.weight or tensor.type != FLOAT32:
+            return False
+        makers, constants = self._constants_of([tensor])
+        return _float_bytes(constants) >= _WORTH_KEEPING and not any(map(_draws_noise, makers))
+
+    def _maker_of(self, constants: list[Tensor]) -> Model:
+        model = self._model(*self._constants_of(constants))
+        for tensor in constants:
+            model.proto.graph.output.add(name=tensor.name)
+        return model
+
+    def piece(self, nodes: list[Node], fed_taps: list[Tensor], is_as_written: bool) -> Piece:
+        made = dict.fromkeys(t for node in nodes for t in node.outputs)
         defaults = [tensor for tensor in fed_taps if tensor.name in self.stored]
         read = dict.fromkeys([*(t for node in nodes for t in self.reads[node]), *defaults])
         inputs = [t for t in read if t not in made and t not in self.constant]
-        outputs = [t for t in made if t in self.live or t in self.taps]
-        held = [tensor.name for tensor in (*constants, *inputs)]  # an input may have a default
-        graph.initializer.extend(self.stored[name] for name in held if name in self.stored)
-        graph.sparse_initializer.extend(self.sparse[name] for name in held if name in self.sparse)
-        for tensor in inputs:
+        costly = {tensor for tensor in read if is_as_written and self._is_costly(tensor)}
+        makers, constants = self._constants_of(t for t in read if t not in costly)
+        weights = [t for t in read if t in costly and t not in made and t.producer not in makers]
+        model = self._model([*makers, *nodes], [*constants, *inputs])  # an input may have a default
+        graph, outputs = model.proto.graph, [t for t in made if t in self.live or t in self.taps]
+        for tensor in (*inputs, *weights):
             graph.input.add(name=tensor.name, type=shapeless_proto(tensor.type))
         inner = (each for node in nodes for each in self.exposed.get(node, {}).items())
         exposed = {t: self.exposer.joined(graph, t.name, results) for t, results in inner}
@@ -222,7 +243,7 @@ class _Cutter:
         ):
             graph.output.add(name=name)
         return Piece(
-            Model(proto, self.whole.weights, self.whole.files),
+            model,
             [tensor.name for tensor in inputs],
             names,
             [*fed_taps, *(tensor for tensor in outputs if tensor in self.taps), *exposed],
@@ -232,4 +253,5 @@ class _Cutter:
             any(map(_draws_noise, [*makers, *nodes])),
             any(t.weight and bits_of(t.weight.element) <= 8 for t in constants),
             not fed_taps and self.tail.issuperset(nodes),
+            self._maker_of(weights) if weights else None,
         )

@@ -18,6 +18,7 @@ import numpy as np
 
 from afe_onnx.frontend import index_model
 from afe_onnx.ir.graph import Graph, Tensor, is_enterable
+from afe_onnx.ir.model import Model
 from afe_onnx.runtime.execute.pieces import Piece, stages
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.session import THREADS, Feeds, Session
@@ -28,6 +29,7 @@ from afe_onnx.runtime.execute.threads import worker_count
 from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
+_GLANCE = 4096  # values, in which most samples differ already
 _WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
 
 
@@ -74,7 +76,9 @@ def tapped_stages(
             runs.report(label, done + len(tensors) * count // len(runs), len(tapping.costs))
 
     with ThreadPoolExecutor(worker_count()) as loader:
-        cut = stages(graph, tapping.costs, tapping.excerpts, tapping.rare)
+        # A device would copy the weights of such a model in each run.
+        is_as_written = tapping.fusion is Fusion.NONE and not runs.providers
+        cut = stages(graph, tapping.costs, tapping.excerpts, tapping.rare, is_as_written)
         for stage in _one_ahead(_Stage(pieces, tapping, runs, loader) for pieces in cut):
             tensors, onward = stage.taps, Spool[Feeds]()
             yield tensors, taps(stage, states, onward)
@@ -124,13 +128,13 @@ class _Stage:
         self._tail_runs = set[int]().union(*tapping.rare.values())
         self._sessions = [loader.submit(self._load, piece, runs) for piece in pieces]
 
-    def _load(self, piece: Piece, runs: Runs) -> Session | None:
+    def _load(self, piece: Piece, runs: Runs) -> Callable[[Feeds], list[Any]] | None:
         if not piece.outputs:
             return None
         fusion, count = self._tapping.fusion, len(self._tail_runs if piece.is_tail else runs)
         is_worth_fusing = fusion is Fusion.FAST and piece.gains_by_optimizing
         is_worth_packing = piece.has_integers or count >= _WORTH_PREPACKING
-        return Session(
+        session = Session(
             piece.model,
             runs.providers,
             threads=THREADS if runs.providers else max(THREADS // (count or 1), 1),
@@ -140,6 +144,8 @@ class _Stage:
             # It changes the order of sums, which only the fast way may.
             prepacks=fusion is not Fusion.FAST or is_worth_packing,
         )
+        weights = _only_outputs(piece.weights) if piece.weights else {}
+        return lambda feeds: session.run(piece.outputs, feeds | weights)
 
     def run(self, states: Iterable[Feeds]) -> Iterator[_Result]:
         running: deque[Future[_Result]] = deque()
@@ -182,14 +188,14 @@ class _Stage:
         return state, kept
 
     def _outputs(self, place: int, index: int, state: Feeds) -> Feeds:
-        piece, session = self._pieces[place], self._sessions[place].result()
-        if session is None:
+        piece, run = self._pieces[place], self._sessions[place].result()
+        if run is None:
             return {}
         known = state | (self._tapping.settings or {})
         feeds = {name: known[name] for name in piece.inputs if name in known}
         if self._first and _are_equal(feeds, self._first[0]):
             return self._first[1]
-        outputs = dict(zip(piece.outputs, session.run(piece.outputs, feeds), strict=True))
+        outputs = dict(zip(piece.outputs, run(feeds), strict=True))
         if index == 0 and len(self._pieces) == 1 and not piece.has_noise:
             self._first = feeds, outputs
         return outputs
@@ -201,8 +207,16 @@ class _Stage:
         return [state[tensor.name]] if tensor.name in state else []
 
 
+def _only_outputs(model: Model) -> Feeds:
+    """Those of a model without inputs."""
+    names = [output.name for output in model.proto.graph.output]
+    return dict(zip(names, Session(model, keeps_memory=False).run(names, {}), strict=True))
+
+
 def _are_equal(feeds: Feeds, others: Feeds) -> bool:
     return feeds.keys() == others.keys() and all(
-        isinstance(values, np.ndarray) and np.array_equal(values, others[name])
+        type(values) is type(others[name]) is np.ndarray
+        and np.array_equal(values.flat[:_GLANCE], others[name].flat[:_GLANCE])
+        and np.array_equal(values, others[name])
         for name, values in feeds.items()
     )

@@ -113,3 +113,17 @@ def test_samples_that_differ_only_in_a_later_stage_share_the_first(monkeypatch):
         found = list(simulated_outputs(load_graph(parse(text)), Runs.over(samples)))
     assert [each["y"].item() for each in found] == [9, 19, 18]
     assert [call.args[1] for call in session_run.call_args_list] == [["a"]] * 2 + [["y"]] * 3
+
+
+def test_a_simulation_dequantizes_a_weight_once(monkeypatch):
+    monkeypatch.setattr(pieces, "_WORTH_KEEPING", 0)
+    text = """g (float[1,2] x) => (float[1,2] y, int64[2] dims) {
+        w = DequantizeLinear(steps, scale) t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t)
+        more = Add(x, t) dims = Shape(more) }"""
+    graph = load_graph(parse(text, steps=np.int8([[2, 4], [6, 8]]), scale=np.float32(0.5)))
+    samples = [{"x": np.float32([[value, 0]])} for value in (1, 2, 3)]
+    with patch.object(Session, "run", autospec=True, side_effect=Session.run) as session_run:
+        found = [each["y"].tolist() for each in simulated_outputs(graph, Runs.over(samples))]
+    assert found == [[[5, 11]], [[10, 22]], [[15, 33]]]
+    outputs = [call.args[1] for call in session_run.call_args_list]
+    assert outputs == [["w", "t"]] + [["y", "dims"]] * 3
