@@ -73,7 +73,8 @@ class Histogram(Probe):
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
     """The clipped range with the least error; None unless it helps on held-back samples too."""
     low, high = histogram.low, histogram.high
-    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
+    (bins,) = histogram.counts.any(0).nonzero()
+    counts, centres = histogram.counts[:, bins], low + (bins + 0.5) * (high - low) / _BINS
 
     def errors(lows: Array, highs: Array) -> Array:
         """[part of the samples, candidate]"""
@@ -81,11 +82,11 @@ def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
             highs = np.maximum(highs, -lows)
             lows = -highs
         lows, highs = lows[:, None], highs[:, None]
-        clipped = np.square(centres - np.clip(centres, lows, highs))
+        clipped = np.square(centres - np.minimum(np.maximum(centres, lows), highs))
         rounded = np.minimum(
             np.square((highs - lows) / Precision.INT8.steps) / 12, np.square(centres)
         )
-        return np.asarray(histogram.counts @ (rounded + _CAUTION * clipped).T)
+        return np.asarray(counts @ (rounded + _CAUTION * clipped).T)
 
     ones = np.ones_like(_SHARES)
     both = errors(low * _SHARES, high * _SHARES)

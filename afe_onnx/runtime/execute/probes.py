@@ -153,7 +153,7 @@ class Channels(Range):
         if not is_held_back:
             self.count += values.size // size
         if self._has_means and not is_held_back:
-            self._sums += values.sum((0, 2)), np.einsum("ocp,ocp->c", values, values)
+            self._sums += np.einsum("ocp->c", values), np.einsum("ocp,ocp->c", values, values)
 
     def extent_after(self, factor: Array, shift: Array) -> Extent | None:
         """Of the whole tensor, once its channels are shifted and divided; None if it has none."""
@@ -201,7 +201,8 @@ class Rows(Probe):
         self._credit -= int(self._credit)
         picked = np.sort(self._random.choice(total, count, replace=False))
         rows = values[np.unravel_index(picked, values.shape[:-1])].astype(np.float32, copy=False)
-        self._parts[is_held_back].append(rows[np.isfinite(rows).all(1)])
+        is_finite = np.isfinite(rows).all(1)
+        self._parts[is_held_back].append(rows if is_finite.all() else rows[is_finite])
 
     def take(self) -> tuple[Array, Array]:
         """The rows to fit to, and those held back. The probe then forgets them."""
