@@ -68,6 +68,8 @@ def test_sigterm_leaves_nothing_in_the_temporary_folder(tmp_path):
         import os, signal, sys
         from afe_onnx.cli import main
         from afe_onnx.ir.storage.staging import Staging
+        from afe_onnx.runtime.execute import session
+        session._WORTH_MAPPING = 0  # as for a model that is too large to load from memory
         def terminate(self, hidden, path):
             print(hidden, flush=True)
             signal.raise_signal(signal.SIGTERM)

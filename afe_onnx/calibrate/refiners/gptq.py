@@ -14,7 +14,8 @@ import numpy as np
 from onnx import TensorProto
 
 from afe_onnx.analysis.linear import Linear, weight_readers
-from afe_onnx.analysis.ops import LOOKUPS
+from afe_onnx.analysis.operands import result_of
+from afe_onnx.analysis.ops import LOOKUPS, RECTIFIERS
 from afe_onnx.calibrate.calibration import RefinedWeight
 from afe_onnx.calibrate.disk_cache import CachedWeight
 from afe_onnx.calibrate.grids import Grids
@@ -24,6 +25,7 @@ from afe_onnx.calibrate.refiners.study import MOST_ROWS, InputRows, Study
 from afe_onnx.calibrate.weights import block_grid
 from afe_onnx.ir.graph import Node
 from afe_onnx.ir.grid import Grid, Spec
+from afe_onnx.ir.plan import Plan
 from afe_onnx.ir.weight import Array, ArrayWeight
 
 _PANEL = 128  # columns of the Hessian that are factored at once
@@ -34,7 +36,8 @@ _LEAST_DAMPING, _MOST_DAMPING = 0.01, 0.5
 _NOISE, _FEW_ROWS = 0.5, 4
 _ROUNDOFF = 1e-4  # of the Hessian, whose sums are float32
 _MOST_INPUTS = 1 << 14  # the Hessian has so many rows and columns
-_WORTH_IT = 0.25  # the weights' error, beside that of the inputs
+_ROWS_FOR_8_BITS = 2048  # more gained nothing on seven real models
+_WORTH_IT = 0.2  # the weights' error, beside that of the activations
 
 
 def gptq(study: Study) -> None:
@@ -64,7 +67,8 @@ def gptq(study: Study) -> None:
             alike.setdefault(key, []).append(_Weight(nodes, matrix, spec))
     for weights in alike.values():
         nodes, matrix, _ = weights[0]
-        study.ask_rows(nodes, matrix, MOST_ROWS, partial(_start, study, weights))
+        count = MOST_ROWS if any(w.spec.bits < 8 for w in weights) else _ROWS_FOR_8_BITS
+        study.ask_rows(nodes, matrix, count, partial(_start, study, weights))
 
 
 class _Weight(NamedTuple):
@@ -97,12 +101,10 @@ def _start(study: Study, weights: list[_Weight], rows: InputRows) -> None:
 def _rounded(
     study: Study, weights: list[_Weight], grids: list[Grid], rows: InputRows
 ) -> Iterator[_Rounded]:
-    plan, factor = study.plan, None
+    factor = None
     for weight, grid in zip(weights, grids, strict=True):
-        matrix, operand, values = weight.matrix, (weight.nodes[0], 0), weight.matrix.read()
-        data = plan.grid(operand) if operand in plan.operands else None
-        is_even = data and not data.is_dynamic and not data.minifloat
-        if data and is_even and not _weights_matter(data, rows.fitted, values, grid):
+        matrix, values = weight.matrix, weight.matrix.read()
+        if not _weights_matter(study.plan, weight.nodes[0], rows.fitted, values, grid):
             continue
         try:
             factor = factor or HessianFactor(rows.fitted)
@@ -121,11 +123,22 @@ def _rounded(
         yield _Rounded(weight, min(error, nearest), refined)
 
 
-def _weights_matter(data: Grid, rows: Array, weight: Array, grid: Grid) -> bool:
-    """GPTQ is slow, and gains little where the inputs' rounding makes most of the error."""
+def _weights_matter(plan: Plan, product: Node, rows: Array, weight: Array, grid: Grid) -> bool:
+    """GPTQ is slow, and gains little where rounded inputs and results make most of the error."""
+    data = plan.grid((product, 0)) if (product, 0) in plan.operands else None
+    result = result_of(plan.graph, product)
+    if len(result.readers) == 1 and result.readers[0].op in RECTIFIERS:
+        result = result.readers[0].output
+    of_inputs = _step(data) ** 2 * np.einsum("io,io->", weight, weight) / weight.shape[1]
+    if not (of_activations := of_inputs + _step(plan.grid(result)) ** 2):
+        return True
     of_weights = np.square(grid.scale, dtype=np.float64).mean() * rows.var(0).sum()
-    of_inputs = float(data.scale) ** 2 * np.einsum("io,io->", weight, weight) / weight.shape[1]
-    return bool(of_weights >= _WORTH_IT * of_inputs)
+    return bool(of_weights >= _WORTH_IT * of_activations)
+
+
+def _step(grid: Grid | None) -> float:
+    """That of an activation's grid; 0 where it has none, or no even and fixed one."""
+    return float(grid.scale) if grid and not grid.is_dynamic and not grid.minifloat else 0
 
 
 class HessianFactor:

@@ -73,7 +73,7 @@ class Histogram(Probe):
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
     """The clipped range with the least error; None unless it helps on held-back samples too."""
     low, high = histogram.low, histogram.high
-    (bins,) = histogram.counts.any(0).nonzero()
+    bins = np.flatnonzero(histogram.counts.any(0))
     counts, centres = histogram.counts[:, bins], low + (bins + 0.5) * (high - low) / _BINS
 
     def errors(lows: Array, highs: Array) -> Array:

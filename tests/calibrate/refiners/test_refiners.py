@@ -253,3 +253,16 @@ def test_channels_that_are_rounded_together_lose_almost_nothing(monkeypatch, ran
     together = error()
     monkeypatch.setattr(refiners.gptq, "_NEGLIGIBLE", 0)
     assert together < 1.03 * error()
+
+
+@pytest.mark.parametrize(("bias", "is_refined"), [(0, True), (3000, False)])
+def test_gptq_spares_a_layer_whose_result_is_rounded_far_more_coarsely(bias, is_refined):
+    weight = normal(16, 32, 1, 1)
+    weight[:, 0] *= 12
+    text = "g (float[256,32,1,1] x) => (float[256,16,1,1] y) { c = Conv(x, w, b) y = Add(c, c) }"
+    model = parse(text, w=weight, b=np.float32([bias] + [0] * 15))
+    rows = (correlated(seed) * np.float32([0] + [1] * 31) for seed in range(8))
+    target = only("gptq", settings=["quantization.size_budget=0"])
+    result = annotate_model(model, target, data=[{"x": each[..., None, None]} for each in rows])
+    record = result.job.calibration.record
+    assert ("gptq" in [*dict(record.applied), *record.dropped]) is is_refined
