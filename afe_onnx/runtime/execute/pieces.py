@@ -19,7 +19,7 @@ from afe_onnx.ir.weight import CHUNK, bits_of
 from afe_onnx.runtime.execute.noise import RANDOM, seed_noise
 from afe_onnx.runtime.execute.subgraphs import Exposer
 
-PIECE_BYTES = 64 << 20  # of weights and of what the taps cost, in one stage
+PIECE_BYTES = 48 << 20  # of weights and of what the taps cost, in one stage
 _FUSED = (*CONV_PRODUCTS, *PACKED, "DequantizeLinear")
 _MOST_TAPS = 20  # in one piece; each is a whole activation
 _MOST_PIECES = 24  # in one stage; each has its threads
