@@ -83,10 +83,9 @@ class Calibrator:
 
         One check serves all transforms. Only if that fails is each checked, and the faulty undone.
         """
-        holdout = Holdout(graph, runs, source)
         with suppress(ModelError, DataError):
-            return self._calibrated(graph, holdout, checks_each=False)
-        return self._calibrated(graph, holdout, checks_each=True)
+            return self._calibrated(graph, Holdout(graph, runs, source), checks_each=False)
+        return self._calibrated(graph, Holdout(graph, runs, source), checks_each=True)
 
     def _calibrated(self, graph: Graph, holdout: Holdout, checks_each: bool) -> Calibration:
         runs, state = holdout.all_runs, Calibration(graph, holdout=holdout)
@@ -96,7 +95,8 @@ class Calibrator:
                 holdout.require_same(Reference(state.graph), runs)
             return self._measured(self._with_rows_apart(state), runs)
         plain, balanced = self._balanced(state, holdout)
-        if checks_each and (change := holdout.change_in(Reference(balanced.graph), runs)):
+        check = holdout if checks_each and balanced.steps else None
+        if check and (change := check.change_in(Reference(balanced.graph), runs)):
             plain = _undone(plain, " and ".join(balanced.steps), change)
             balanced = Balanced(plain.graph, Counter(), [])
         is_checked = checks_each or balanced.graph.nodes is graph.nodes

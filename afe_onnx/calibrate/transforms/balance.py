@@ -116,6 +116,7 @@ class Balance:
 
     def finish(self, ranges: Ranges | None) -> Balanced:
         """The new graph, with ranges if there were any."""
+        self._chooser.shutdown()
         editor, steps = RegionEditor(self.graph, ranges or {}, not self._may_copy), Counter[str]()
         rotating, scaling, peaks = dict[str, int](), set[str](), dict[str, float]()
         for region in (region for region in self._channels if region in self._chosen):
