@@ -27,6 +27,7 @@ from afe_onnx.ir.graph import Graph, Tensor
 from afe_onnx.ir.weight import Extent, Ranges
 from afe_onnx.runtime.execute.probes import Channels, Extremes, Probe
 from afe_onnx.runtime.execute.runs import Runs
+from afe_onnx.runtime.execute.threads import worker_count
 from afe_onnx.targets.steps import ROTATE, SCALE_ROWS
 
 
@@ -57,7 +58,7 @@ class Balance:
         self._rows: dict[Region, Extremes] = {}
         self._waiting: dict[Probe, tuple[list[Region], set[Probe]]] = {}
         self._chosen: dict[Region, Future[InputTransform]] = {}
-        self._chooser = ThreadPoolExecutor(1)  # so that the samples need not wait
+        self._chooser = ThreadPoolExecutor(worker_count())  # so that the samples need not wait
         for group in grouped(graph, _apart(regions), may_copy):
             unfinished: set[Probe] = set()
             for probe in chain(*(self._probes_of(region, runs) for region in group)):

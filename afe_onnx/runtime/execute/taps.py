@@ -29,7 +29,7 @@ from afe_onnx.runtime.execute.threads import worker_count
 from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
-_GLANCE = 4096  # values, in which most samples differ already
+_GLANCE = 256  # values, in which most samples differ already
 _WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
 
 
