@@ -97,6 +97,10 @@ class Grids:
     def fill(self, plan: Plan) -> None:
         """Give a Spec and a grid to everything that the plan rounds."""
         self.specs.fill(plan)
+        # With samples, each weight is read whole. Without, threads would only cost time.
+        each = side_by_side if self.refinements.means or self.graph.ranges else map
+        stored = (spec for spec in plan.specs.values() if spec.source is ScaleSource.STORED)
+        list(each(self.of, dict.fromkeys(stored)))  # the slow ones, which are known from then on
         for place, spec in plan.specs.items():
             is_own = isinstance(place, Tensor) or plan.specs.get(tensor_at(place)) != spec
             if is_own and spec.source is not ScaleSource.DERIVED:
@@ -105,8 +109,6 @@ class Grids:
             if node.op in LOOKUPS and (table := self._refined_integers((node, 0), plan)):
                 plan.weights[node, 0] = table
         weighted = [node for node in plan.nodes if node.op in WEIGHTED]
-        # With samples, each weight is read whole. Without, threads would only cost time.
-        each = side_by_side if self.refinements.means or self.graph.ranges else map
         for node, found in zip(weighted, each(partial(self._refined, plan), weighted), strict=True):
             plan.weights.update(found)
             self._fill_bias(node, plan)
