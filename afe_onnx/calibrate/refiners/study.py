@@ -24,7 +24,7 @@ from afe_onnx.targets.target import Target
 P = TypeVar("P", bound=Probe)
 T = TypeVar("T")
 MOST_ROWS = 4096  # of a product's input, that any refiner reads
-_ROOM = 256 << 20  # bytes, for tasks that run or wait at once; a larger one runs alone
+_ROOM = 56 << 20  # bytes for each core, of tasks that run or wait; a larger task runs alone
 
 
 @dataclass
@@ -79,9 +79,10 @@ class Study:
 
     def start(self, task: Callable[[], T], nbytes: int, take: Callable[[T], object]) -> None:
         """Run a long task beside others. `take` gets the results in order, on this thread."""
-        self._make_room(_ROOM - nbytes)
+        room = _ROOM * worker_count()
+        self._make_room(room - nbytes)
         self._tasks.append((self._pool.submit(task), nbytes, take))
-        self._make_room(_ROOM)
+        self._make_room(room)
 
     def _make_room(self, left: int) -> None:
         while self._tasks and sum(nbytes for _, nbytes, _ in self._tasks) > left:
