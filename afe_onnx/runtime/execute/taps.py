@@ -6,6 +6,8 @@ While one stage runs, the next one loads.
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -19,7 +21,7 @@ import numpy as np
 from afe_onnx.frontend import index_model
 from afe_onnx.ir.graph import Graph, Tensor, is_enterable
 from afe_onnx.ir.model import Model
-from afe_onnx.runtime.execute.pieces import Piece, stages
+from afe_onnx.runtime.execute.pieces import Piece, stages, weight_bytes
 from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.session import THREADS, Feeds, Session
 from afe_onnx.runtime.execute.simulator import Simulation
@@ -29,6 +31,7 @@ from afe_onnx.runtime.execute.threads import worker_count
 from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
+_WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
 _GLANCE = 256  # values, in which most samples differ already
 _WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
 
@@ -68,6 +71,8 @@ def tapped_stages(
     """For each stage its tapped tensors, and what is kept of their taps. Read that at once."""
     states: Iterable[Feeds] = (in_own_types(graph, feeds) for feeds in runs)
     done = 0
+    if graph.fact(weight_bytes) > _WORTH_TRIMMING:
+        _trim_heap()
 
     def taps(stage: _Stage, states: Iterable[Feeds], onward: Spool[Feeds]) -> Iterator[Tap]:
         for count, (state, kept) in enumerate(stage.run(states), 1):
@@ -83,6 +88,12 @@ def tapped_stages(
             tensors, onward = stage.taps, Spool[Feeds]()
             yield tensors, taps(stage, states, onward)
             states, done = onward, done + len(tensors)
+
+
+def _trim_heap() -> None:
+    """Give back the holes that glibc keeps between long-lived blocks. Each pass leaves some."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _one_ahead(items: Iterable[_Stage]) -> Iterator[_Stage]:
