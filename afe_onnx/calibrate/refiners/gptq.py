@@ -129,8 +129,10 @@ def _weights_matter(plan: Plan, product: Node, rows: Array, weight: Array, grid:
     result = result_of(plan.graph, product)
     if len(result.readers) == 1 and result.readers[0].op in RECTIFIERS:
         result = result.readers[0].output
-    of_inputs = _step(data) ** 2 * np.einsum("io,io->", weight, weight) / weight.shape[1]
-    if not (of_activations := of_inputs + _step(plan.grid(result)) ** 2):
+    of_activations = _step(plan.grid(result)) ** 2
+    if step := _step(data):
+        of_activations += step**2 * np.einsum("io,io->", weight, weight) / weight.shape[1]
+    if not of_activations:
         return True
     of_weights = np.square(grid.scale, dtype=np.float64).mean() * rows.var(0).sum()
     return bool(of_weights >= _WORTH_IT * of_activations)
