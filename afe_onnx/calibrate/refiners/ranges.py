@@ -12,7 +12,8 @@ from afe_onnx.ir.weight import Array, Extent
 from afe_onnx.runtime.execute.probes import Probe, scattered
 
 _BINS = 2048
-_COUNTED = 1 << 14  # values of each sample; of the extremes, every one is counted
+_COUNTED = 1 << 14  # values of each sample; of rare extremes, every one is counted
+_RARE = 0.05  # of the values
 _TAIL = 0.6  # of the peak, where the extremes begin
 _SHARES = np.linspace(1, 0.25, 25)  # of each end of the range
 _CAUTION = 4  # an extreme matters more than its square, and other inputs will have larger ones
@@ -51,23 +52,28 @@ class Histogram(Probe):
 
     def __init__(self, tensor: Tensor, extent: Extent) -> None:
         super().__init__(tensor)
-        self.extent = extent
         self.low, self.high = min(extent.low, 0), max(extent.high, 0)
         self.counts = np.zeros((2, _BINS))  # to fit to, and held back
+        edge = np.float32(extent.peak * _TAIL)
+        below, self._zero, above = self._bins(np.array([-edge, 0, edge], np.float32))
+        self._tails = (slice(below), np.less, -edge), (slice(above + 1, None), np.greater, edge)
 
     def add(self, values: Array, is_held_back: bool) -> None:
-        values, edge = values.reshape(-1), np.float32(self.extent.peak * _TAIL)
-        counts, (some, stride) = self.counts[int(is_held_back)], scattered(values, _COUNTED)
-        counts += stride * self._count(some, (np.abs(some) <= edge) & (some != 0))
-        if self.high > edge:
-            counts += self._count(values, values > edge)
-        if self.low < -edge:
-            counts += self._count(values, values < -edge)
+        values, (some, stride) = values.reshape(-1), scattered(values, _COUNTED)
+        counts = stride * self._count(some)
+        counts[self._zero] -= stride * np.count_nonzero(some == 0)
+        for bins, is_beyond, edge in self._tails:
+            if stride > 1 and counts[bins].size and counts[bins].sum() < _RARE * values.size:
+                # A mask as the index would branch on each value.
+                counts[bins] = self._count(values[np.flatnonzero(is_beyond(values, edge))])[bins]
+        self.counts[int(is_held_back)] += counts
 
-    def _count(self, values: Array, where: Array) -> Array:
-        values = values[np.flatnonzero(where)]  # a mask as the index would branch on each value
-        bins = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
-        return np.bincount(bins.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
+    def _count(self, values: Array) -> Array:
+        return np.bincount(self._bins(values), minlength=_BINS)
+
+    def _bins(self, values: Array) -> Array:
+        places = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
+        return np.asarray(np.fmin(np.fmax(places, 0), _BINS - 1).astype(np.intp))
 
 
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence, Set
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -103,8 +104,12 @@ class Range(Probe):
     @property
     def extent(self) -> Extent | None:
         """None until a sample gives it a value. One NaN makes both ends NaN."""
-        low, high = float(self._low), float(self._high)
-        return None if low > high else Extent(low, high, math.isfinite(high - low))
+        return _extent(self._low, self._high)
+
+
+def _extent(low: float, high: float) -> Extent | None:
+    low, high = float(low), float(high)
+    return None if low > high else Extent(low, high, math.isfinite(high - low))
 
 
 class Percentile(Range):
@@ -133,33 +138,44 @@ class Channels(Range):
         super().__init__(tensor)
         self._has_means, self._live = has_means, live[:2]
         self.axis, self.count, self.fits = axis, 0, True
-        # Of the samples to fit to, and of all.
-        self.low, self.high = np.full((2, size), np.inf), np.full((2, size), -np.inf)
+        # Of the samples to fit to, and of those held back.
+        self._lows, self._highs = np.full((2, size), np.inf), np.full((2, size), -np.inf)
         self._sums = np.zeros((2, size))
 
     def add(self, values: Array, is_held_back: bool) -> None:
-        size = self.low.shape[1]
-        self.fits &= values.ndim > max(self.axis, 0) and values.shape[self.axis] == size
+        low, high = self._lows[int(is_held_back)], self._highs[int(is_held_back)]
+        self.fits &= values.ndim > max(self.axis, 0) and values.shape[self.axis] == len(low)
         if not self.fits or not values.size:
             super().add(values, is_held_back)
             return
         # As [outer, channel, inner], which needs no copy.
-        values = values.reshape(math.prod(values.shape[: self.axis]), size, -1)
-        ends, parts = np.stack([values.min((0, 2)), values.max((0, 2))]), slice(is_held_back, 2)
-        super().add(ends, is_held_back)
-        low, high = ends.clip(*self._live)
-        np.minimum(self.low[parts], low, out=self.low[parts])
-        np.maximum(self.high[parts], high, out=self.high[parts])
+        values = values.reshape(math.prod(values.shape[: self.axis]), len(low), -1)
+        np.minimum(low, _by_channel(np.minimum, values), out=low)
+        np.maximum(high, _by_channel(np.maximum, values), out=high)
         if not is_held_back:
-            self.count += values.size // size
+            self.count += values.size // len(low)
         if self._has_means and not is_held_back:
-            self._sums += np.einsum("ocp->c", values), np.einsum("ocp,ocp->c", values, values)
+            self._sums += np.einsum("ocp->c", values), _squares_by_channel(values)
+
+    @property
+    def extent(self) -> Extent | None:
+        return _extent(self._lows.min(initial=self._low), self._highs.max(initial=self._high))
+
+    @cached_property
+    def low(self) -> Array:
+        """Once it is fed: a row for the samples to fit to, and one for all."""
+        return np.asarray(np.minimum.accumulate(self._lows).clip(*self._live))
+
+    @cached_property
+    def high(self) -> Array:
+        """The same for the other end."""
+        return np.asarray(np.maximum.accumulate(self._highs).clip(*self._live))
 
     def extent_after(self, factor: Array, shift: Array) -> Extent | None:
         """Of the whole tensor, once its channels are shifted and divided; None if it has none."""
         low, high = ((ends[1] - shift) / factor for ends in (self.low, self.high))
-        extent = Extent(float(low.min()), float(high.max()))
-        return extent if math.isfinite(extent.high - extent.low) else None
+        extent = _extent(low.min(), high.max())
+        return extent if extent and extent.finite and self.extent else None
 
     @property
     def is_usable(self) -> bool:
@@ -175,6 +191,25 @@ class Channels(Range):
         return np.asarray(self._sums[1] / self.count)
 
 
+def _by_channel(end: np.ufunc, values: Array) -> Array:
+    """Reduce [outer, channel, inner]. On a short inner axis, `reduceat` is twice as fast."""
+    outer, channels, inner = values.shape
+    if inner > 1:
+        values = end.reduceat(values.reshape(-1), np.arange(0, values.size, inner))
+    return np.asarray(end.reduce(values.reshape(outer, channels)) if outer > 1 else values.ravel())
+
+
+def _squares_by_channel(values: Array) -> Array:
+    if values.shape[2] == 1:
+        return np.asarray(np.einsum("ocp,ocp->c", values, values))
+    return np.asarray(squared_norms(values).sum(0))
+
+
+def squared_norms(rows: Array) -> Array:
+    """Along the last axis. As products they go to BLAS, which is three times as fast as einsum."""
+    return np.asarray(rows[..., None, :] @ rows[..., None])[..., 0, 0]
+
+
 class Rows(Probe):
     """A random choice of rows, as a product reads them. More samples give no more rows."""
 
@@ -185,7 +220,8 @@ class Rows(Probe):
         self.axis, self.size = axis, size
         self._share, self._credit = most / len(runs) / len(tensors), 0.0
         self._random = np.random.default_rng(0)
-        self._parts: tuple[list[Array], list[Array]] = [], []
+        self._most, self._are_held_back = most, list[bool]()
+        self._kept = np.empty((0, size), np.float32)
 
     def add_run(self, tap: Tap, is_held_back: bool) -> None:
         for each in tap.values:
@@ -200,15 +236,19 @@ class Rows(Probe):
         count = min(int(self._credit), total)
         self._credit -= int(self._credit)
         picked = np.sort(self._random.choice(total, count, replace=False))
-        rows = values[np.unravel_index(picked, values.shape[:-1])].astype(np.float32, copy=False)
-        is_finite = np.isfinite(rows).all(1)
-        self._parts[is_held_back].append(rows if is_finite.all() else rows[is_finite])
+        # One block for all: small ones would lie among the activations, and break up the heap.
+        if not len(self._kept):
+            self._kept = np.empty((self._most, self.size), np.float32)
+        start = len(self._are_held_back)
+        self._kept[start : start + count] = values[np.unravel_index(picked, values.shape[:-1])]
+        self._are_held_back += [is_held_back] * count
 
     def take(self) -> tuple[Array, Array]:
         """The rows to fit to, and those held back. The probe then forgets them."""
-        parts, self._parts = self._parts, ([], [])
-        empty = np.zeros((0, self.size), np.float32)
-        return np.concatenate([empty, *parts[0]]), np.concatenate([empty, *parts[1]])
+        is_held_back = np.array(self._are_held_back, bool)
+        rows, self._kept = self._kept[: len(is_held_back)], self._kept[:0].copy()
+        is_finite, self._are_held_back = np.isfinite(rows).all(1), []
+        return rows[is_finite & ~is_held_back], rows[is_finite & is_held_back]
 
 
 class RowSizes(Probe):
@@ -236,21 +276,24 @@ class Extremes(Rows):
 
     def __init__(self, tensor: Tensor, size: int, runs: Runs) -> None:
         super().__init__([tensor], -1, size, _TYPICAL_ROWS, runs)
-        self._extreme = np.zeros((0, size), np.float32)
+        self._extreme, self._peaks = np.zeros((0, size), np.float32), np.zeros(0, np.float32)
 
     def add(self, values: Array, is_held_back: bool) -> None:
         super().add(values, is_held_back)
         if values.size and values.ndim and values.shape[-1] == self.size:
             rows = values.reshape(-1, self.size)
             places = [
-                np.einsum("rc,rc->r", rows, rows).argmax(),
+                squared_norms(rows).argmax(),
                 rows.argmax() // self.size,
                 rows.argmin() // self.size,
             ]
-            rows = np.concatenate([self._extreme, rows[np.unique(places)]])
-            self._extreme = rows[np.argsort(np.abs(rows).max(1))[-_EXTREME_ROWS:]]
+            rows = rows[sorted(set(places))]
+            peaks = np.concatenate([self._peaks, np.abs(rows).max(1)])
+            kept = np.argsort(peaks)[-_EXTREME_ROWS:]
+            self._extreme, self._peaks = np.concatenate([self._extreme, rows])[kept], peaks[kept]
 
     def take(self) -> tuple[Array, Array]:
         """The random rows, and the extreme ones."""
         extreme, self._extreme = self._extreme, self._extreme[:0].copy()
+        self._peaks = self._peaks[:0]
         return np.concatenate(super().take()), extreme

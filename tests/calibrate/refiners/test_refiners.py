@@ -14,6 +14,7 @@ from afe_onnx.calibrate.holdout import Holdout
 from afe_onnx.calibrate.matrices import OnGrid
 from afe_onnx.calibrate.refiners.gptq import HessianFactor
 from afe_onnx.ir.grid import Grid
+from afe_onnx.ir.weight import Extent
 from afe_onnx.runtime.execute import probes
 from afe_onnx.targets import load_target
 from tests.helpers import mlp, normal, parse, run
@@ -56,6 +57,16 @@ def test_a_range_is_clipped_where_a_long_tail_wastes_steps():
     assert 0.5 * plain < clipped < 0.95 * plain and explicit == plain
 
 
+def test_a_histogram_counts_every_rare_extreme_and_no_zero():
+    values = np.random.default_rng(0).uniform(-1, 1, 1 << 18).astype(np.float32)
+    values[::2], values[[1, 3, 5]] = 0, (10, 9, -8)
+    histogram = refiners.ranges.Histogram(None, Extent(-8, 10))
+    histogram.add(values, False)
+    counts = histogram.counts[0]
+    assert (counts[:100].sum(), counts[-500:].sum()) == (1, 2)
+    assert counts.sum() == pytest.approx(values.size / 2, rel=0.01)
+
+
 def test_gptq_makes_up_for_rounding_where_inputs_go_together():
     weight, rows, unseen = normal(32, 16), correlated(1), correlated(2)
     grid = Grid.symmetric(np.abs(weight).max(0), 7, 1)
@@ -88,7 +99,7 @@ def test_bias_correction_removes_the_mean_error(target):
 
 def test_steps_that_harm_the_held_back_samples_are_dropped(monkeypatch):
     def ruinous(histogram, scheme):
-        return histogram.extent._replace(low=-0.01, high=0.01)
+        return Extent(-0.01, 0.01)
 
     monkeypatch.setattr(refiners.ranges, "best_range", ruinous)
     model, samples = mlp(16), [{"x": normal(64, 16, seed=seed)} for seed in range(8)]

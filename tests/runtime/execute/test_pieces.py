@@ -10,7 +10,6 @@ from afe_onnx import annotate_model
 from afe_onnx.frontend import load_graph
 from afe_onnx.runtime.execute import pieces, taps
 from afe_onnx.runtime.execute.outputs import simulated_outputs
-from afe_onnx.runtime.execute.probes import Rows, observe
 from afe_onnx.runtime.execute.ranges import measure, measure_beside
 from afe_onnx.runtime.execute.runs import Runs, Split
 from afe_onnx.runtime.execute.session import Session
@@ -67,13 +66,6 @@ def test_a_large_head_gets_a_stage_of_its_own_and_keeps_its_bias(monkeypatch):
     graph = load_graph(model)
     cut = pieces.stages(graph, {graph.tensors["y"]: 0})
     assert [piece.outputs for (piece,) in cut] == [["a"], ["y"]]
-
-
-@pytest.mark.parametrize("count", [8, 200])
-def test_more_samples_give_no_more_rows(count):
-    graph, runs = load_graph(mlp()), Runs([{"x": normal(50, 8)}] * count, Split.of(count))
-    (probe,) = observe(graph, [Rows([graph.tensors["r0"]], -1, 8, 80, runs)], runs, "")
-    assert 78 <= sum(map(len, probe.take())) <= 80
 
 
 def test_no_cut_takes_an_integer_kernel_apart(monkeypatch):
