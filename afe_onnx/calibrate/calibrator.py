@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -49,6 +50,7 @@ from afe_onnx.targets.target import Target
 
 _ENOUGH_TO_CHECK = 8  # held-back samples
 _VARIED_RUNS = 64  # however many rows each has; 32 of 175 gave an encoder a tenth more error
+_MOST_OUTLIERS = 16  # samples, beside those
 _ENOUGH_ROWS = 2048  # for the moments of channels
 _ROUGH_KL = 1.5  # a few samples can be off by so much, which is no evidence against clipping
 
@@ -94,22 +96,32 @@ class Calibrator:
             if not checks_each:
                 holdout.require_same(Reference(state.graph), runs)
             return self._measured(self._with_rows_apart(state), runs)
-        plain, balanced = self._balanced(state, holdout)
+        plain, balanced, studied = self._balanced(state, holdout)
         check = holdout if checks_each and balanced.steps else None
         if check and (change := check.change_in(Reference(balanced.graph), runs)):
             plain = _undone(plain, " and ".join(balanced.steps), change)
             balanced = Balanced(plain.graph, Counter(), [])
         is_checked = checks_each or balanced.graph.nodes is graph.nodes
-        return self._learned(plain, balanced, holdout, is_checked)
+        return self._learned(plain, balanced, holdout, studied, is_checked)
 
     def _may_skip_samples(self, graph: Graph, runs: Runs) -> bool:
-        """Every sample may widen a range, while moments and GPTQ need only so many rows.
+        """Every sample may widen a range, while all other statistics need only so many rows.
 
         Where runs take other paths or read each other's outputs, no sample stands for another.
         """
         if len(runs) <= _VARIED_RUNS or runs.has_states or graph.scopes[1:]:
             return False
-        return not self._needs_ranges and not any(step.plugin for step in self.target.steps)
+        return not any(step.plugin for step in self.target.steps)
+
+    def _to_study(self, balance: Balance, runs: Runs, outliers: Sequence[int] = ()) -> Runs:
+        """The samples that give the refiners enough rows, and the runs in `outliers`.
+
+        A range must not be clipped as if the few samples that reach its end did not exist.
+        """
+        if not balance.rows or not self._may_skip_samples(balance.graph, runs):
+            return runs
+        count = max(math.ceil(MOST_ROWS / balance.rows_per_run), _VARIED_RUNS)
+        return runs.thinned(count, outliers[:_MOST_OUTLIERS])
 
     @property
     def _needs_ranges(self) -> bool:
@@ -168,12 +180,10 @@ class Calibrator:
         return state.on(scale_rows(state.graph, FLOAT_FRAMES in self.target.steps))
 
     def _learned(
-        self, plain: Calibration, balanced: Balanced, holdout: Holdout, is_checked: bool
+        self, plain: Calibration, balanced: Balanced, holdout: Holdout, runs: Runs, is_checked: bool
     ) -> Calibration:
         """Apply every step that learns, and keep them if they help on the held-back samples."""
-        runs, (graph, changed, estimated, rows_per_run) = holdout.all_runs, balanced
-        if rows_per_run and self._may_skip_samples(graph, runs):
-            runs = runs.thinned(max(math.ceil(MOST_ROWS / rows_per_run), _VARIED_RUNS))
+        graph, changed, estimated = balanced
         if self.target.quantization.percentile is None:  # which is the user's word on ranges
             plain, graph = plain.on(with_live_ranges(plain.graph)), with_live_ranges(graph)
         full = self._with_rows_apart(plain.on(graph))
@@ -243,27 +253,37 @@ class Calibrator:
             graph, rounded, runs, shaping, not target.widens_weights, options.added_nodes
         )
 
-    def _balanced(self, state: Calibration, holdout: Holdout) -> tuple[Calibration, Balanced]:
-        """Measure the regions, and if possible the ranges in the same run."""
+    def _balanced(self, state: Calibration, holdout: Holdout) -> tuple[Calibration, Balanced, Runs]:
+        """Measure the regions, and if possible the ranges in the same run.
+
+        It also returns the samples that the refiners need.
+        """
         graph, target, runs = state.graph, self.target, holdout.all_runs
-        if self._may_skip_samples(graph, runs):
+        if not self._needs_ranges and self._may_skip_samples(graph, runs):
             balance = self._balance(graph, few := runs.thinned(_VARIED_RUNS))
             for probe in observe(graph, balance.probes, few, "calibrating"):
                 balance.take(probe)
             if balance.rows >= _ENOUGH_ROWS:  # or else samples are small, and little time is lost
-                return state, balance.finish(None)
+                return (
+                    state,
+                    balance.finish(None),
+                    self._to_study(balance, runs),
+                )
         balance = self._balance(graph, runs)
         outputs = holdout.probes_for(graph) if self._scores_offers(holdout) else ()
         probes = [*balance.probes, *outputs]
         is_min_max = target.quantization.percentile is None
         if is_min_max and graph.ranges is None and target.rounds_activations:
-            ranges = measure_beside(graph, probes, runs, balance.take)
+            ranges, outliers = measure_beside(graph, probes, runs, balance.take)
             state = state.on(replace(graph, ranges=ranges))
+            runs = self._to_study(balance, runs, outliers)
         else:
             for probe in observe(graph, probes, runs, "calibrating"):
                 balance.take(probe)
             state = self._measured(state, runs)
-        return state, balance.finish(state.graph.ranges)
+            if not self._needs_ranges:
+                runs = self._to_study(balance, runs)
+        return state, balance.finish(state.graph.ranges), runs
 
     def _refined(
         self, state: Calibration, runs: Runs, names: list[str], others: list[Probe]

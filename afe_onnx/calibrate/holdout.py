@@ -23,11 +23,11 @@ _POOLED_PLAIN = replace(PLAIN_SQNR, is_pooled=True, skips_padding=True)
 
 
 class Holdout:
-    """The held-back samples, or the first where there are none, and the float model's outputs."""
+    """Some held-back samples, or the first where there are none, and the float outputs."""
 
     def __init__(self, graph: Graph, runs: Runs, source: Reference) -> None:
         self._graph, self.all_runs, self._source = graph, runs, source
-        self.runs = runs.only(runs.split.held_back or runs.split.fitted[:1])
+        self.runs = runs.to_score(runs.split.held_back or runs.split.fitted[:1])
         self._measured = source  # the equivalent model that the first pass has run
 
     def probes_for(self, graph: Graph) -> list[Probe]:

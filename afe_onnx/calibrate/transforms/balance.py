@@ -37,7 +37,6 @@ class Balanced(NamedTuple):
     graph: Graph
     steps: Counter[str]  # each transform, and in how many places it applies
     estimated: list[str]  # new tensors, whose ranges are yet to be measured
-    rows_per_run: float = 0  # of a typical product's input; 0 if none was seen
 
 
 class Balance:
@@ -115,6 +114,11 @@ class Balance:
         counts = [self._channels[r][tensor].count for r in self._channels for tensor in r.rounded]
         return median(counts or [0])
 
+    @property
+    def rows_per_run(self) -> float:
+        """The same for one sample."""
+        return self.rows / self._fitted
+
     def finish(self, ranges: Ranges | None) -> Balanced:
         """The new graph, with ranges if there were any."""
         self._chooser.shutdown()
@@ -137,9 +141,9 @@ class Balance:
         before = replace(
             before, ranges=ranges if before is self.graph or ranges is None else before.ranges
         )
-        graph, rows = rows_scaled(rotated(before, rotating), scaling), self.rows / self._fitted
+        graph = rows_scaled(rotated(before, rotating), scaling)
         if graph is before or before.ranges is None:
-            return Balanced(graph, steps, [], rows)
+            return Balanced(graph, steps, [])
         known = dict(before.ranges)
         new = [
             t for t in graph.tensors.values() if t.is_activation and t.name not in before.tensors
@@ -147,7 +151,7 @@ class Balance:
         for tensor in new:
             peak = max((peaks.get(node.name, 1) for node in tensor.readers), default=1)
             known[tensor.name] = Extent(-peak, peak)
-        return Balanced(replace(graph, ranges=known), steps, [tensor.name for tensor in new], rows)
+        return Balanced(replace(graph, ranges=known), steps, [tensor.name for tensor in new])
 
 
 def _apart(regions: Iterable[Region]) -> Iterable[Region]:

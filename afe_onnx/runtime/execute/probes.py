@@ -92,24 +92,39 @@ class Range(Probe):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor)
         self._low, self._high = math.inf, -math.inf
+        self._run = self.widest_run = 0
+        self._peak, self._sum_of_peaks, self._count = 0.0, 0.0, 0
+
+    def add_run(self, tap: Tap, is_held_back: bool) -> None:
+        self._run = tap.run
+        super().add_run(tap, is_held_back)
 
     def add(self, values: Array, is_held_back: bool) -> None:
         if values.size:
-            low, high = self._ends(values)
-            self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
+            self._widen(*self._ends(values))
 
     def _ends(self, values: Array) -> tuple[float, float]:
         return float(values.min()), float(values.max())
 
+    def _widen(self, low: float, high: float) -> None:
+        if math.isnan(low):
+            self._low = self._high = math.nan  # which `min` and `max` keep, where it comes first
+        self._low, self._high = min(self._low, low), max(self._high, high)
+        if (peak := max(-low, high)) > self._peak:
+            self._peak, self.widest_run = peak, self._run
+        self._sum_of_peaks, self._count = self._sum_of_peaks + peak, self._count + 1
+
     @property
     def extent(self) -> Extent | None:
         """None until a sample gives it a value. One NaN makes both ends NaN."""
-        return _extent(self._low, self._high)
+        low, high = self._low, self._high
+        return None if low > high else Extent(low, high, math.isfinite(high - low))
 
-
-def _extent(low: float, high: float) -> Extent | None:
-    low, high = float(low), float(high)
-    return None if low > high else Extent(low, high, math.isfinite(high - low))
+    @property
+    def excess(self) -> float:
+        """The peak of `widest_run`, over that of an average run."""
+        is_usual = 0 < self._sum_of_peaks < math.inf
+        return self._peak * self._count / self._sum_of_peaks if is_usual else 1
 
 
 class Percentile(Range):
@@ -143,23 +158,21 @@ class Channels(Range):
         self._sums = np.zeros((2, size))
 
     def add(self, values: Array, is_held_back: bool) -> None:
-        low, high = self._lows[int(is_held_back)], self._highs[int(is_held_back)]
-        self.fits &= values.ndim > max(self.axis, 0) and values.shape[self.axis] == len(low)
+        lows, highs = self._lows[int(is_held_back)], self._highs[int(is_held_back)]
+        self.fits &= values.ndim > max(self.axis, 0) and values.shape[self.axis] == len(lows)
         if not self.fits or not values.size:
             super().add(values, is_held_back)
             return
         # As [outer, channel, inner], which needs no copy.
-        values = values.reshape(math.prod(values.shape[: self.axis]), len(low), -1)
-        np.minimum(low, _by_channel(np.minimum, values), out=low)
-        np.maximum(high, _by_channel(np.maximum, values), out=high)
+        values = values.reshape(math.prod(values.shape[: self.axis]), len(lows), -1)
+        low, high = _by_channel(np.minimum, values), _by_channel(np.maximum, values)
+        np.minimum(lows, low, out=lows)
+        np.maximum(highs, high, out=highs)
+        self._widen(low.item(low.argmin()), high.item(high.argmax()))
         if not is_held_back:
-            self.count += values.size // len(low)
+            self.count += values.size // len(lows)
         if self._has_means and not is_held_back:
             self._sums += np.einsum("ocp->c", values), _squares_by_channel(values)
-
-    @property
-    def extent(self) -> Extent | None:
-        return _extent(self._lows.min(initial=self._low), self._highs.max(initial=self._high))
 
     @cached_property
     def low(self) -> Array:
@@ -174,8 +187,8 @@ class Channels(Range):
     def extent_after(self, factor: Array, shift: Array) -> Extent | None:
         """Of the whole tensor, once its channels are shifted and divided; None if it has none."""
         low, high = ((ends[1] - shift) / factor for ends in (self.low, self.high))
-        extent = _extent(low.min(), high.max())
-        return extent if extent and extent.finite and self.extent else None
+        extent = Extent(float(low.min()), float(high.max()))
+        return extent if 0 <= extent.high - extent.low < math.inf else None
 
     @property
     def is_usable(self) -> bool:

@@ -19,6 +19,7 @@ from afe_onnx.runtime.execute.runs import Runs
 from afe_onnx.runtime.execute.taps import Fusion
 
 _LEAST_OPSET = 9  # onnxruntime lacks many kernels before it
+_FAR = 2  # times the peak of an average run
 
 
 def measure(
@@ -44,14 +45,19 @@ def measure(
 
 def measure_beside(
     graph: Graph, others: Sequence[Probe], runs: Runs, take: Callable[[Probe], None]
-) -> dict[str, Extent]:
-    """The same in a run that also serves `others`, each of which goes to `take` once it is fed."""
+) -> tuple[dict[str, Extent], list[int]]:
+    """The same in a run that also serves `others`, each of which goes to `take` once it is fed.
+
+    It also returns the runs that reach far beyond the others in some tensor, the farthest first.
+    """
     tensors = {tensor.name: tensor for tensor in _measurable(graph)}
     probes = _probes(tensors.values(), 100)
     probes |= {p.tensor: p for p in others if isinstance(p, Channels) and p.tensor in probes}
     for probe in observe(graph, dict.fromkeys([*probes.values(), *others]), runs, "calibrating"):
         take(probe)
-    return _extents(tensors, probes)
+    ranked = sorted(probes.values(), key=lambda probe: -probe.excess)
+    outliers = (probe.widest_run for probe in ranked if probe.excess > _FAR)
+    return _extents(tensors, probes), list(dict.fromkeys(outliers))
 
 
 def range_origin(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from afe_onnx.runtime.samples import Samples, digest_of
 Progress = Callable[[str, int, int], None]  # what is going on, steps done, steps in all or 0
 
 HELD_BACK_EVERY, UNSEEN_EVERY = 4, 8
-_MOST_UNSEEN = 32
+_MOST_SCORED = 32
 _UNSEEN_PLACES = (4, 1, 6, 2, 5, 0)  # in each eight; they vary, since samples often come in cycles
 
 
@@ -123,17 +123,25 @@ class Runs:
 
     @property
     def unseen(self) -> Runs:
-        """Those to give a verdict on. A sequence is run whole, so that its drift counts."""
-        step = 1 if self.has_states else math.ceil(len(self.split.unseen) / _MOST_UNSEEN)
-        return self.only(self.split.unseen[:: step or 1])
+        """Those to give a verdict on."""
+        return self.to_score(self.split.unseen)
 
-    def thinned(self, count: int) -> Runs:
-        """About so many of these samples, chosen with a seed. The same share is held back."""
-        share, random = min(count / len(self), 1), Random(0)
-        fitted, held_back = (
-            tuple(sorted(random.sample(part, math.ceil(share * len(part)))))
-            for part in (self.split.fitted, self.split.held_back)
-        )
+    def to_score(self, indices: Sequence[int]) -> Runs:
+        """Enough of some samples for a score. A sequence is run whole, so that its drift counts."""
+        if self.has_states:
+            return self.only(indices)
+        return self.only(indices).thinned(_MOST_SCORED)
+
+    def thinned(self, count: int, also: Iterable[int] = ()) -> Runs:
+        """About so many of these samples, chosen with a seed, and `also` those of some runs.
+
+        The same share is held back.
+        """
+        share, random = min(count / (len(self) or 1), 1), Random(0)
+        wanted = {self.indices[run] for run in also}
+        for part in self.split.fitted, self.split.held_back:
+            wanted.update(random.sample(part, math.ceil(share * len(part))))
+        fitted, held_back = (tuple(sorted(wanted.intersection(part))) for part in self.split[:2])
         return replace(self, split=Split(fitted, held_back))
 
     def of(self, samples: Collection[Feeds] | Spool[Feeds]) -> Runs:

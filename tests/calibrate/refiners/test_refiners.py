@@ -221,14 +221,29 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
         ("weights", 512, {65}),
         ("weights", 50, {65, 83}),
         ("weights", 2, {65, 112}),
-        ("qdq", 512, {112}),
+        ("qdq", 512, {112, 65}),
+        ("qdq", 2, {112}),
     ],
 )
-def test_weights_alone_learn_from_as_many_samples_as_give_enough_rows(target, rows, passes):
+def test_refiners_learn_from_as_many_samples_as_give_enough_rows(target, rows, passes):
     samples = [{"x": correlated(seed, rows)} for seed in range(128)]
     with patch.object(probes, "tapped_stages", side_effect=probes.tapped_stages) as tapped:
         annotate_model(dense(normal(32, 160)), target, data=samples)
     assert {len(call.args[2]) for call in tapped.call_args_list} == passes
+
+
+@pytest.mark.parametrize("place", [0, 2, 7, 11])
+def test_one_loud_sample_among_many_is_not_clipped(place):
+    samples = [{"x": normal(256, 16, seed=seed)} for seed in range(256)]
+    samples[place] = {"x": np.sign(samples[place]["x"]) * 40}
+    result = annotate_model(dense(normal(16, 4)), only("smooth", "mse_ranges"), data=samples)
+    assert float(next(iter(result.plan.grids.values())).scale) == pytest.approx(80 / 255, rel=0.3)
+
+
+def test_many_held_back_samples_give_a_score_on_some():
+    samples = [{"x": 10 + correlated(seed, 16)} for seed in range(400)]
+    result = annotate_model(dense(normal(32, 16)), only("bias_correction"), data=samples)
+    assert (result.job.calibration.accuracy.count, result.verdict.samples) == (32, 32)
 
 
 @pytest.mark.parametrize(("large", "taken"), [(11, ["large", "a"]), (5, ["a", "b", "c", "d"])])

@@ -90,7 +90,7 @@ def rescale_everything(model, samples):
         patch.setattr(balance, "choose", arbitrary)
         patch.setattr(balance, "live_range", lambda *_: Extent(-np.inf, np.inf))  # whole ranges
         step = balance.Balance(graph, [*equalize(graph), *smooth(graph)], runs)
-        ranges = measure_beside(graph, step.probes, runs, step.take)
+        ranges, _ = measure_beside(graph, step.probes, runs, step.take)
     return step.finish(ranges)[:2]
 
 

@@ -27,7 +27,7 @@ def test_outputs_and_ranges_do_not_depend_on_the_cuts(model):
     runs = Runs(SAMPLES, Split.of(4))
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
-        ranges = measure_beside(graph, [], runs, id)
+        ranges, _ = measure_beside(graph, [], runs, id)
         outputs = list(simulated_outputs(graph, runs))[3].values()
     for got, want in zip(outputs, run(in_float(model), SAMPLES[3]), strict=True):
         np.testing.assert_allclose(got, want, atol=2e-3)
