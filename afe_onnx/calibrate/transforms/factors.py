@@ -107,6 +107,7 @@ _GAIN_FOR_A_NODE, _GAIN_BETWEEN_CONVS = 1.25, 2
 _LEAST_OFFSET = 0.5  # the share of an input's energy that its means must hold
 # Fewer rows say nothing of a channel's range, and a few held-back ones cannot show that.
 _ROWS_CHECKED, _ROWS_UNCHECKED = 32, 64
+_VARIED_ROWS = 256  # with fewer, the held-back ones may all be like those that were fitted to
 
 
 def choose(
@@ -144,19 +145,20 @@ def choose(
 
 def are_enough(graph: Graph, region: Region, probes: Iterable[Channels], is_checked: bool) -> bool:
     """Whether so many sound rows were seen that factors can be made from them."""
-    least = _ROWS_CHECKED if is_checked else _rows_to_trust(graph, region)
+    least = _rows_to_trust(graph, region, is_checked)
     return all(probe.is_usable and probe.count >= least for probe in probes)
 
 
-def _rows_to_trust(graph: Graph, region: Region) -> int:
-    """How many rows must be seen where no held-back sample can check a choice.
-
-    A norm's channels are steady. Behind an activation most are silent on any one row, and one
+def _rows_to_trust(graph: Graph, region: Region, is_checked: bool) -> int:
+    """A norm's channels are steady. Behind an activation most are silent on any one row, and one
     that has not fired yet would be clipped once the range has shrunk.
     """
     node = origin(next(iter(region.rounded)), lambda node: node.op in MOVES).producer
     is_steady = node is not None and Role.NORM in graph.fact(roles).get(node, ())
-    return _ROWS_UNCHECKED if is_steady else max(_ROWS_UNCHECKED, region.size)
+    unsteady = 0 if is_steady else region.size
+    if is_checked:
+        return max(_ROWS_CHECKED, min(unsteady, _VARIED_ROWS))
+    return max(_ROWS_UNCHECKED, unsteady)
 
 
 def _centered(region: Region, probe: Channels) -> Rescaled | None:

@@ -148,6 +148,16 @@ def test_on_few_rows_that_nothing_checks_only_a_norm_is_trusted(body, is_smoothe
     assert bool(rescaled_tensors(result.plan.graph)) is is_smoothed
 
 
+def test_a_head_keeps_room_for_the_classes_that_a_hundred_samples_lack():
+    text = "g (float[1,512] x) => (float[1,64] y) { r = Relu(x) y = MatMul(r, w) }"
+    model = parse(text, w=normal(512, 64))
+    seen = np.where(np.arange(512) % 64 == 0, 30, 1).astype(np.float32)
+    samples = [{"x": normal(1, 512, scale=1, seed=seed) * seen} for seed in range(100)]
+    other = [{"x": np.roll(sample["x"], 1) / 2} for sample in samples[:4]]
+    result = annotate_model(model, "qdq", data=samples, without=["rotate", "scale_rows"])
+    assert compare_models(model, result, other).sqnr_db > 20
+
+
 def test_like_channels_are_left_alone():
     model = parse("g (float[64,8] x) => (float[64,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
     samples = [{"x": np.random.default_rng(seed).uniform(-1, 1, (64, 8))} for seed in range(8)]
