@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -38,6 +38,7 @@ from afe_onnx.runtime.samples.text import Text
 Item = PathLike | Images | Text | Mapping[str, Any]
 Data = Item | Iterable[Item]
 MAX_SAMPLES = 1_000_000  # in one array
+_NONE = "there are no samples; give at least one"
 _PATHS = (str, os.PathLike, Images, Text)
 
 
@@ -71,12 +72,19 @@ class Samples:
     def lengths(self) -> list[int]:
         """The number of runs in each sequence. A sample that is not recorded is one of its own."""
         found: list[int] = []
-        for number, item in enumerate(self._items, 1):
-            if isinstance(item, RecordedSequence):
-                found.append(len(item.runs))
-            else:
-                found += [1] * sum(count for *_, count in self._records(number, item))
+        for item, count in zip(self._items, self._counts, strict=True):
+            found += [count] if isinstance(item, RecordedSequence) else [1] * count
         return found
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        """The number of runs in each item."""
+        return [
+            len(item.runs)
+            if isinstance(item, RecordedSequence)
+            else sum(count for *_, count in self._records(number, item))
+            for number, item in enumerate(self._items, 1)
+        ]
 
     @cached_property
     def digests(self) -> list[tuple[bytes, int]]:
@@ -118,32 +126,41 @@ class Samples:
     def __iter__(self) -> Iterator[Feeds]:
         return (feeds for _, feeds in self._runs())
 
-    def picked(self, indices: Container[int]) -> Iterator[Feeds]:
-        """Some of the runs. The others are not read."""
-        return (feeds for _, feeds in self._runs(indices))
-
-    def _runs(self, wanted: Container[int] | None = None) -> Iterator[tuple[str, Feeds]]:
-        start = 0
-
-        def among(count: int) -> list[int]:
-            nonlocal start
+    def picked(self, indices: Iterable[int]) -> Iterator[Feeds]:
+        """Some of the runs, in their order. The files of the others are not opened."""
+        if not any(self._counts):
+            raise DataError(_NONE)
+        wanted, start = set(indices), 0
+        for number, (item, count) in enumerate(zip(self._items, self._counts, strict=True), 1):
+            if own := {run for run in range(count) if start + run in wanted}:
+                yield from (feeds for _, feeds in self._runs_of(number, item, own))
             start += count
-            return [i for i in range(count) if wanted is None or start - count + i in wanted]
 
+    def _runs(self) -> Iterator[tuple[str, Feeds]]:
+        is_empty = True
         for number, item in enumerate(self._items, 1):
-            if isinstance(item, RecordedSequence):
-                indices = set(among(len(item.runs)))
-                steps = islice(item.steps(self._run_original), max(indices, default=-1) + 1)
-                yield from (
-                    (f"{item.path} (run {s.index + 1})", s) for s in steps if s.index in indices
-                )
-                continue
-            for whole, columns, count in self._records(number, item):
-                for index in among(count):
+            for run in self._runs_of(number, item):
+                is_empty = False
+                yield run
+        if is_empty:
+            raise DataError(_NONE)
+
+    def _runs_of(
+        self, number: int, item: object, wanted: Set[int] | None = None
+    ) -> Iterator[tuple[str, Feeds]]:
+        """The label and the feeds of each of an item's runs, or of those in `wanted`."""
+        if isinstance(item, RecordedSequence):
+            for step in islice(item.steps(self._run_original), max(wanted) + 1 if wanted else None):
+                if wanted is None or step.index in wanted:
+                    yield f"{item.path} (run {step.index + 1})", step
+            return
+        start = 0
+        for whole, columns, count in self._records(number, item):
+            for index in range(count):
+                if wanted is None or start + index in wanted:
                     label = f"{whole} (run {index + 1})" if count > 1 else whole
                     yield label, self._feeds(label, columns, index)
-        if not start:
-            raise DataError("there are no samples; give at least one")
+            start += count
 
     def _feeds(self, label: str, columns: list[Column], index: int) -> Feeds:
         given, feeds = {}, {}

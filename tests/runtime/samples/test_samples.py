@@ -30,6 +30,15 @@ def test_every_format_gives_the_same_feeds(tmp_path):
     assert found == [[(np.float32, [[1, 2]])] * count for count in (1, 1, 2, 2, 1, 1)]
 
 
+def test_picking_runs_opens_no_file_of_the_others(tmp_path):
+    for number in range(3):
+        np.savez(tmp_path / f"{number}.npz", x=np.stack([X + 10 * number, X + 10 * number + 1]))
+    samples = Samples(tmp_path, ONE)
+    assert samples.count == 6
+    (tmp_path / "1.npz").unlink()
+    assert [feeds["x"][0, 0] for feeds in samples.picked([1, 4, 5])] == [2, 21, 22]
+
+
 def test_int32_is_widened():
     (feeds,) = Samples({"x": X, "ids": np.int32([0])}, TWO)
     assert feeds["ids"].dtype == np.int64
