@@ -49,7 +49,7 @@ def own_samples(job: Job) -> Job:
 
 def raise_layers(job: Job) -> Job:
     """Raise the layers that the goal needs, or without one the few that are most at fault."""
-    if job.runs is None:
+    if job.runs is None or (job.options.goal is None and job.calibration.accuracy is None):
         return job
     from afe_onnx.driver.search.mending import raise_for_goal, raise_worst_layers
 
@@ -71,14 +71,17 @@ def evaluate(job: Job) -> Job:
 
 def retry(job: Job) -> Job:
     """Try once more where the verdict falls short: on all samples, or with a larger budget."""
-    if job.verdict is None or job.runs is None:
+    verdict, runs = job.verdict, job.runs
+    if verdict is None or runs is None:
         return job
-    from afe_onnx.driver.search.mending import rescue, without_unseen_samples
+    if verdict.reached is False and runs.split.unseen:
+        from afe_onnx.driver.search.mending import without_unseen_samples
 
-    if job.verdict.reached is False and job.runs.split.unseen:
         # The goal comes first, though the verdict then has no unseen sample left.
         return compile(without_unseen_samples(job), raise_layers, evaluate)
-    is_poor = job.verdict.reached is None and job.verdict.grade == "poor"
-    if is_poor and (better := rescue(job)).raised != job.raised:
-        return compile(better, annotate, evaluate)
+    if verdict.reached is None and verdict.grade == "poor":
+        from afe_onnx.driver.search.mending import rescue
+
+        if (better := rescue(job)).raised != job.raised:
+            return compile(better, annotate, evaluate)
     return job
