@@ -46,18 +46,25 @@ def scratch_folder() -> Iterator[Path]:
     """A new folder that only its owner can read, which is removed when the block ends."""
     clear_scratch()
     with contextlib.ExitStack() as stack:
-        try:
+        with explained_scratch():
             folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             (unnamed := folder / "lock").touch()
             if stack.enter_context(locked(unnamed)):  # only then may others find it, and try it
                 unnamed.rename(folder / _LOCK)
-        except OSError as error:
-            raise OutputError(
-                f"cannot make a temporary folder: {first_line(error)};"
-                " free some space, or set TMPDIR to another place"
-            ) from error
         yield folder
+
+
+@contextlib.contextmanager
+def explained_scratch() -> Iterator[None]:
+    """Turn a failure to write a temporary file into one line."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"cannot write to the temporary folder: {first_line(error)};"
+            " free some space there, set TMPDIR, or give fewer samples"
+        ) from error
 
 
 @cache

@@ -10,14 +10,14 @@ from typing import Any
 
 from afe_onnx.errors import AfeError, DataError, ModelError, first_line
 from afe_onnx.ir.model import Model
-from afe_onnx.ir.storage import writer
-from afe_onnx.ir.storage.scratch import scratch_folder
-from afe_onnx.ir.storage.stream import inline_pieces, write_pieces
+from afe_onnx.ir.storage.scratch import explained_scratch, scratch_folder
+from afe_onnx.ir.storage.stream import external_pieces, inline_pieces, write_pieces
 from afe_onnx.ir.storage.wire import length_of
 
 Feeds = dict[str, Any]
 THREADS = 4  # on any machine, since their number decides the order of sums
 _WORTH_MAPPING = 1 << 20  # bytes; the weights are then neither parsed nor held twice
+_MODEL, _DATA = "model.onnx", "model.data"
 _SHORT_NAMES = {"trt": "tensorrt"}
 
 
@@ -55,14 +55,17 @@ class Session:
         chosen = [_provider(name, ort.get_available_providers()) for name in providers or ["cpu"]]
 
         def load() -> Any:
-            if length_of(pieces := inline_pieces(model)) <= _WORTH_MAPPING:
-                write_pieces(pieces, buffer := io.BytesIO())
+            pieces, data = external_pieces(model, {_DATA: 1})
+            if length_of(data[_DATA]) <= _WORTH_MAPPING:
+                write_pieces(inline_pieces(model), buffer := io.BytesIO())
                 return ort.InferenceSession(buffer.getvalue(), options, chosen)
             with scratch_folder() as folder:
                 # Windows cannot remove a mapped file while the session lives.
                 weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-                writer.save(model, folder / "model.onnx", external=True)
-                return ort.InferenceSession(str(folder / "model.onnx"), options, chosen)
+                for name, content in {_MODEL: pieces, **data}.items():
+                    with explained_scratch(), (folder / name).open("wb") as file:
+                        write_pieces(content, file)
+                return ort.InferenceSession(str(folder / _MODEL), options, chosen)
 
         self._session = _load_at_known_opset(model, load)
 
@@ -92,7 +95,7 @@ def _load_at_known_opset(model: Model, load: Callable[[], Any]) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    text = str(error).rpartition("model.onnx failed:")[2].removeprefix("[ONNXRuntimeError] : ")
+    text = str(error).rpartition(f"{_MODEL} failed:")[2].removeprefix("[ONNXRuntimeError] : ")
     return first_line(RuntimeError(text))
 
 

@@ -7,10 +7,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Generic, TypeVar
 
-from afe_onnx.errors import OutputError, first_line
+from afe_onnx.ir.storage.scratch import explained_scratch
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Spool(Generic[T]):
     """A list that threads can append to and read. Its file has no name, and so no litter."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        with _explained():
+        with explained_scratch():
             self._file = tempfile.TemporaryFile(prefix="afe-")  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
         self._starts, self._lock = list[int](), threading.Lock()
@@ -40,7 +40,7 @@ class Spool(Generic[T]):
 
     def append(self, item: T) -> int:
         """Store an item, and return its index."""
-        with self._lock, _explained():
+        with self._lock, explained_scratch():
             self._starts.append(self._file.seek(0, 2))
             pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
@@ -50,14 +50,3 @@ class Spool(Generic[T]):
 def _discard(file: IO[bytes]) -> None:
     with suppress(OSError):  # it tries again to write what a full disk has refused
         file.close()
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"cannot write to the temporary folder: {first_line(error)};"
-            " free some space there, set TMPDIR, or give fewer samples"
-        ) from error
