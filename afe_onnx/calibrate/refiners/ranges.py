@@ -73,7 +73,8 @@ class Histogram(Probe):
 
     def _bins(self, values: Array) -> Array:
         places = (values - np.float32(self.low)) * np.float32(_BINS / (self.high - self.low))
-        return np.asarray(np.fmin(np.fmax(places, 0), _BINS - 1).astype(np.intp))
+        # The mask only gives NaN some bin.
+        return np.asarray(places.clip(0, _BINS - 1).astype(np.int32) & (_BINS - 1))
 
 
 def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
@@ -88,7 +89,7 @@ def best_range(histogram: Histogram, scheme: Scheme) -> Extent | None:
             highs = np.maximum(highs, -lows)
             lows = -highs
         lows, highs = lows[:, None], highs[:, None]
-        clipped = np.square(centres - np.minimum(np.maximum(centres, lows), highs))
+        clipped = np.square(centres - np.clip(centres, lows, highs))
         rounded = np.minimum(
             np.square((highs - lows) / Precision.INT8.steps) / 12, np.square(centres)
         )

@@ -174,11 +174,11 @@ def _candidates(region: Region, probes: list[Channels], is_checked: bool) -> Ite
     for shift in shifts:
         peaks = [np.maximum(p.high[0] - shift, shift - p.low[0]) for p in probes]
         sizes = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)
-        for share in _FLOORS if is_checked else _FLOORS[1:]:
-            floor = max(np.quantile(sizes, share), 1 / _WIDEST)
-            for power in _POWERS if is_checked else _POWERS[:2]:
-                factor = np.maximum(sizes, floor) ** power
-                yield Rescaled(region.axis, round_to_bf16(factor / np.median(factor)), shift)
+        floors = np.quantile(sizes, _FLOORS if is_checked else _FLOORS[1:]).clip(1 / _WIDEST)
+        powers = np.array(_POWERS if is_checked else _POWERS[:2])
+        factors = np.concatenate([np.maximum(sizes, floor) ** powers[:, None] for floor in floors])
+        for factor in round_to_bf16(factors / np.median(factors, 1, keepdims=True)):
+            yield Rescaled(region.axis, factor, shift)
 
 
 def _error(probe: Channels, readers: list[_Reader], change: Rescaled) -> float:

@@ -163,8 +163,7 @@ class Channels(Range):
         if not self.fits or not values.size:
             super().add(values, is_held_back)
             return
-        # As [outer, channel, inner], which needs no copy.
-        values = values.reshape(math.prod(values.shape[: self.axis]), len(lows), -1)
+        values = _around(self.axis, values)
         low, high = _by_channel(np.minimum, values), _by_channel(np.maximum, values)
         np.minimum(lows, low, out=lows)
         np.maximum(highs, high, out=highs)
@@ -202,6 +201,12 @@ class Channels(Range):
     @property
     def square(self) -> Array:
         return np.asarray(self._sums[1] / self.count)
+
+
+def _around(axis: int, values: Array) -> Array:
+    """As [outer, channel, inner], which needs no copy."""
+    outer, (channels, *inner) = values.shape[:axis], values.shape[axis:]
+    return values.reshape(math.prod(outer), channels, math.prod(inner))
 
 
 def _by_channel(end: np.ufunc, values: Array) -> Array:
@@ -244,8 +249,7 @@ class Rows(Probe):
     def add(self, values: Array, is_held_back: bool) -> None:
         if values.ndim <= max(self.axis, 0) or values.shape[self.axis] != self.size:
             return
-        values = np.moveaxis(np.atleast_2d(values), self.axis, -1)
-        total = values.size // self.size
+        values, total = _around(self.axis, values), values.size // self.size
         count = min(int(self._credit), total)
         self._credit -= int(self._credit)
         picked = np.sort(self._random.choice(total, count, replace=False))
@@ -253,7 +257,8 @@ class Rows(Probe):
         if not len(self._kept):
             self._kept = np.empty((self._most, self.size), np.float32)
         start = len(self._are_held_back)
-        self._kept[start : start + count] = values[np.unravel_index(picked, values.shape[:-1])]
+        outer, inner = np.divmod(picked, values.shape[2])
+        self._kept[start : start + count] = values[outer, :, inner]
         self._are_held_back += [is_held_back] * count
 
     def take(self) -> tuple[Array, Array]:

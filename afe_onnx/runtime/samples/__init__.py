@@ -54,7 +54,8 @@ class Samples:
         self.files = [file for item in listed if isinstance(item, Source) for file in item.files]
         self.files += (item.path for item in listed if isinstance(item, RecordedSequence))
         note_inputs(self.files)
-        self._suspects: dict[str, dict[str, None]] = {}  # for each doubt, the runs that raise it
+        self._seen: set[str] = set()  # the labels of the runs that have been read
+        self._suspects: dict[str, list[str]] = {}  # for each doubt, the runs that raise it
 
     def replayable(self) -> Samples:
         """Keep what a generator gives, for callers that read the samples twice."""
@@ -106,7 +107,7 @@ class Samples:
         lines = []
         for doubt, labels in self._suspects.items():
             more = f" and {len(labels) - 1:,} more" if len(labels) > 1 else ""
-            lines.append(f"{next(iter(labels))}{more}: {doubt}")
+            lines.append(f"{labels[0]}{more}: {doubt}")
         return lines + self._survey.doubts()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -166,9 +167,11 @@ class Samples:
         given, feeds = {}, {}
         for column in columns:
             given[column.input.name], feeds[column.input.name] = column.run(index)
-        for doubt in suspicions(given, feeds):
-            self._suspects.setdefault(doubt, {})[label] = None
-        self._survey.add(label, feeds)
+        if label not in self._seen:
+            self._seen.add(label)
+            for doubt in suspicions(given, feeds):
+                self._suspects.setdefault(doubt, []).append(label)
+            self._survey.add(label, feeds)
         left_out = [f.name for f in self._inputs if f.is_required and f.name not in feeds]
         return feeds | {n: empty_past(self._past[n], self._inputs, feeds) for n in left_out}
 

@@ -55,11 +55,10 @@ class Survey:
         self._peaks: dict[str, dict[str, float]] = {}  # of each float input, by the run's label
 
     def add(self, label: str, feeds: Mapping[str, Any]) -> None:
-        """Take note of one run. It may be read again."""
+        """Take note of one run."""
         for name, array in feeds.items():
-            is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size > 1
-            if is_float and label not in self._peaks.setdefault(name, {}):
-                self._peaks[name][label] = Extent.of(array).peak
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size > 1:
+                self._peaks.setdefault(name, {})[label] = Extent.of(array).peak
 
     def doubts(self) -> list[str]:
         """A line for each input with a wild sample, and one for the states that are always zero."""
