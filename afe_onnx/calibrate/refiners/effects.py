@@ -55,7 +55,7 @@ def _losses(study: Study) -> dict[str, float]:
     (feeds,) = study.runs.only(study.runs.split.held_back[:1])
     calm = feeds | dict.fromkeys(levels, np.array(_QUIET, np.float32))
     tests = [calm, *(calm | {level: np.array(1, np.float32)} for level in levels)]
-    runs = replace(study.runs.of(tests), are_linked=False)
+    runs = replace(study.runs.of(tests), are_linked=False, are_variants=True)
     outputs = simulated_outputs(index_model(model), runs, Fusion.FAST)
     quiet = Evaluator(graph.fact(output_traits), study.runs.of([feeds]), [next(outputs)])
     losses: dict[str, float] = {}

@@ -23,6 +23,7 @@ PIECE_BYTES = 48 << 20  # of weights and of what the taps cost, in one stage
 _FUSED = (*CONV_PRODUCTS, *PACKED, "DequantizeLinear")
 _MOST_TAPS = 20  # in one piece; each is a whole activation
 _MOST_PIECES = 24  # in one stage; each has its threads
+_STAGES_FOR_VARIANTS, _WORTH_A_STAGE = 8, 4 << 20  # and the bytes of each
 _WORTH_KEEPING = 1 << 18  # bytes of a weight
 
 
@@ -48,6 +49,7 @@ def stages(
     excerpts: Container[Tensor] = (),
     rare: Container[Tensor] = (),
     is_as_written: bool = False,
+    is_for_variants: bool = False,
 ) -> Iterator[list[Piece]]:
     """The pieces, in groups that fit in memory together.
 
@@ -62,9 +64,12 @@ def stages(
     stage: list[Piece] = []
     run: list[Node] = []
     held, left, count = sum(taps[tensor] for tensor in fed), sum(costs), len(fed)
+    room = PIECE_BYTES
+    if is_for_variants:  # each of which skips the stages ahead of its first change
+        room = min(room, max(left // _STAGES_FOR_VARIANTS, _WORTH_A_STAGE))
     for node, cost in zip(cutter.nodes, costs, strict=True):
         # Each sample goes to disk between two stages, which a few small nodes would not repay.
-        is_full = held + cost >= PIECE_BYTES and min(held, left) >= PIECE_BYTES // 16
+        is_full = held + cost >= room and min(held, left) >= room // 16
         starts_tail = bool(run) and run[0] not in cutter.tail and node in cutter.tail
         is_due = is_full or starts_tail or count >= _MOST_TAPS
         if run and is_due and cutter.can_cut_after(run[-1]):

@@ -50,11 +50,8 @@ def observe(
             by_tensor.setdefault(tensor, []).append(probe)
     costs = {tensor: sum(probe.nbytes for probe in each) for tensor, each in by_tensor.items()}
     excerpts = {t for t, each in by_tensor.items() if all(probe.takes_excerpts for probe in each)}
-    rare = {
-        tensor: set[int]().union(*(probe.runs or () for probe in each))
-        for tensor, each in by_tensor.items()
-        if all(probe.runs is not None for probe in each)
-    }
+    rare = {t for t, each in by_tensor.items() if all(probe.runs is not None for probe in each)}
+    rare_runs = {run for probe in probes for run in probe.runs or ()}
     pooled = {t for t, each in by_tensor.items() if not all(probe.stands_alone for probe in each)}
 
     def feed(tap: Tap, stands_alone: bool) -> None:
@@ -66,7 +63,7 @@ def observe(
         feed(tap, stands_alone=True)
         return [tap] if tap.tensor in pooled else []
 
-    tapping = Tapping(costs, reduce, excerpts, fusion=fusion, rare=rare)
+    tapping = Tapping(costs, reduce, excerpts, fusion=fusion, rare=rare, rare_runs=rare_runs)
     for tensors, kept in tapped_stages(graph, tapping, runs, label):
         with np.errstate(all="ignore"):
             for tap in kept:

@@ -80,6 +80,7 @@ class Runs:
     providers: Sequence[str] = ()
     progress: Progress | None = None
     are_linked: bool = False  # they are copies of recorded runs that read each other's outputs
+    are_variants: bool = False  # of the first, from which each differs only in some inputs
 
     @staticmethod
     def over(samples: Collection[Feeds]) -> Runs:

@@ -32,7 +32,6 @@ from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
 _WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
-_GLANCE = 256  # values, in which most samples differ already
 _WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
 
 
@@ -62,7 +61,8 @@ class Tapping(NamedTuple):
     excerpts: Container[Tensor] = ()  # of which, in a subgraph, an excerpt is enough
     settings: Feeds | None = None  # fed in every run
     fusion: Fusion = Fusion.FAST
-    rare: Mapping[Tensor, Set[int]] = {}  # the runs that need a tensor, where not all do
+    rare: Container[Tensor] = ()  # those that only `rare_runs` need
+    rare_runs: Set[int] = frozenset()
 
 
 def tapped_stages(
@@ -83,7 +83,9 @@ def tapped_stages(
     with ThreadPoolExecutor(worker_count()) as loader:
         # A device would copy the weights of such a model in each run.
         is_as_written = tapping.fusion is Fusion.NONE and not runs.providers
-        cut = stages(graph, tapping.costs, tapping.excerpts, tapping.rare, is_as_written)
+        cut = stages(
+            graph, tapping.costs, tapping.excerpts, tapping.rare, is_as_written, runs.are_variants
+        )
         for stage in _one_ahead(_Stage(pieces, tapping, runs, loader) for pieces in cut):
             tensors, onward = stage.taps, Spool[Feeds]()
             yield tensors, taps(stage, states, onward)
@@ -134,15 +136,18 @@ class _Stage:
         self.taps = [tensor for piece in pieces for tensor in piece.taps]
         self._width = 1 if runs.providers else worker_count()  # a device takes one run at a time
         self._state_bytes = _ROOM // 2  # the most that a sample holds; a guess until one has run
-        # Tests of one sample that differ only in a later stage share the first one's work here.
+        # Variants that differ only in a later stage share the first one's work here.
+        self._shares_first = runs.are_variants and len(pieces) == 1 and not pieces[0].has_noise
         self._first: tuple[Feeds, Feeds] | None = None
-        self._tail_runs = set[int]().union(*tapping.rare.values())
         self._sessions = [loader.submit(self._load, piece, runs) for piece in pieces]
 
     def _load(self, piece: Piece, runs: Runs) -> Callable[[Feeds], list[Any]] | None:
         if not piece.outputs:
             return None
-        fusion, count = self._tapping.fusion, len(self._tail_runs if piece.is_tail else runs)
+        fusion, count = (
+            self._tapping.fusion,
+            len(self._tapping.rare_runs if piece.is_tail else runs),
+        )
         is_worth_fusing = fusion is Fusion.FAST and piece.gains_by_optimizing
         is_worth_packing = piece.has_integers or count >= _WORTH_PREPACKING
         session = Session(
@@ -180,7 +185,7 @@ class _Stage:
             for place, piece in enumerate(self._pieces):
                 if before and piece.has_noise:  # each run takes a session's next draws
                     before[place].wait()
-                is_needed = not piece.is_tail or index in self._tail_runs
+                is_needed = not piece.is_tail or index in self._tapping.rare_runs
                 state = state | self._outputs(place, index, state) if is_needed else {}
                 peak = max(peak, sum(getattr(values, "nbytes", 0) for values in state.values()))
                 if before:
@@ -207,7 +212,7 @@ class _Stage:
         if self._first and _are_equal(feeds, self._first[0]):
             return self._first[1]
         outputs = dict(zip(piece.outputs, run(feeds), strict=True))
-        if index == 0 and len(self._pieces) == 1 and not piece.has_noise:
+        if index == 0 and self._shares_first:
             self._first = feeds, outputs
         return outputs
 
@@ -226,8 +231,6 @@ def _only_outputs(model: Model) -> Feeds:
 
 def _are_equal(feeds: Feeds, others: Feeds) -> bool:
     return feeds.keys() == others.keys() and all(
-        type(values) is type(others[name]) is np.ndarray
-        and np.array_equal(values.flat[:_GLANCE], others[name].flat[:_GLANCE])
-        and np.array_equal(values, others[name])
+        type(values) is type(others[name]) is np.ndarray and np.array_equal(values, others[name])
         for name, values in feeds.items()
     )

@@ -1,5 +1,6 @@
 """A model that is run piece by piece gives what the whole gives."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -93,8 +94,8 @@ def test_outputs_of_several_stages_keep_the_models_order(monkeypatch):
     ]
 
 
-def test_samples_that_differ_only_in_a_later_stage_share_the_first(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 0)
+def test_variants_that_differ_only_in_a_later_stage_share_the_first(monkeypatch):
+    monkeypatch.setattr(pieces, "_WORTH_A_STAGE", 0)
     text = "g (float[1] x, float[1] late) => (float[1] y) { a = Neg(x) y = Add(a, late) }"
     values = (1, 10), (1, 20), (2, 20)
     samples = [{"x": np.float32([x]), "late": np.float32([late])} for x, late in values]
@@ -102,7 +103,8 @@ def test_samples_that_differ_only_in_a_later_stage_share_the_first(monkeypatch):
         patch.object(taps, "worker_count", return_value=1),
         patch.object(Session, "run", autospec=True, side_effect=Session.run) as session_run,
     ):
-        found = list(simulated_outputs(load_graph(parse(text)), Runs.over(samples)))
+        runs = replace(Runs.over(samples), are_variants=True)
+        found = list(simulated_outputs(load_graph(parse(text)), runs))
     assert [each["y"].item() for each in found] == [9, 19, 18]
     assert [call.args[1] for call in session_run.call_args_list] == [["a"]] * 2 + [["y"]] * 3
 
