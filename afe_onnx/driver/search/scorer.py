@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from afe_onnx.analysis.walks import uses
 from afe_onnx.annotate.chooser import Candidate
 from afe_onnx.annotate.planner import Planner
 from afe_onnx.driver.search.problem import Problem, all_at
 from afe_onnx.frontend import index_model
-from afe_onnx.ir.graph import nodes_by_name
-from afe_onnx.ir.plan import Choice, Pin, Plan, Rank, Roundings
+from afe_onnx.ir.graph import Tensor, nodes_by_name
+from afe_onnx.ir.plan import Choice, Pin, Plan, Rank, Roundings, tensor_at
 from afe_onnx.lowering import legal_plan
 from afe_onnx.lowering.backend import backend_of
 from afe_onnx.runtime.execute.replay import Replay, Run
@@ -72,7 +73,7 @@ class CandidateScorer:
     ) -> Iterable[Outputs]:
         """A candidate's simulated outputs. With an executor's `map`, samples run in parallel."""
         with self._lock:
-            roundings = self.roundings(candidate)
+            roundings = _on_fewer_switches(self.roundings(candidate))
             if self._loaded is None or not self._loaded[0].covers(roundings):
                 self._loaded = self._load(roundings)
             simulation, simulated = self._loaded
@@ -89,9 +90,8 @@ class CandidateScorer:
         return evaluator.score(outputs, metric).error_unless_ruined
 
     def _roundings(self, candidate: Candidate) -> Roundings:
-        return backend_of(self.problem.target.format).roundings(
-            self.plan(candidate), self.problem.target
-        )
+        target = self.problem.target
+        return backend_of(target.format).roundings(self.plan(candidate), target)
 
     def _load(self, roundings: Roundings) -> tuple[Simulation, Run]:
         """A simulation that can round wherever likely lists do, so that it is seldom rebuilt."""
@@ -99,8 +99,28 @@ class CandidateScorer:
             units, ladder = self.problem.units, self.problem.target.ladder
             lists = [all_at(units, step) for step in ladder]
             lists += (frozenset(line for line in lists[-1] if line[0] % 2 == i) for i in (0, 1))
-            self._examples = list(map(self.roundings, lists))
+            self._examples = [_on_fewer_switches(self.roundings(each)) for each in lists]
         self._examples.append(roundings)
-        simulation = Simulation(self.graph, self._examples, limits=self.plan(frozenset()).limits)
+        examples = list(self._examples)
+        if self._loaded:  # or else each residual block would cause a load of its own
+            examples += map(_at_each_reader, self._examples)
+        simulation = Simulation(self.graph, examples, limits=self.plan(frozenset()).limits)
         # One thread each: candidates run side by side, and sums keep one order everywhere.
         return simulation, simulation.load(self.problem.evaluator.runs.providers, threads=1)
+
+
+def _on_fewer_switches(roundings: Roundings) -> Roundings:
+    """A tensor's only reader can use the tensor's own switch, unless that is taken."""
+    moved = {}
+    for place, rounding in roundings.items():
+        tensor = tensor_at(place)
+        is_free = tensor.is_activation and len(tensor.uses) == 1 and tensor not in roundings
+        moved[tensor if is_free else place] = rounding
+    return moved
+
+
+def _at_each_reader(roundings: Roundings) -> Roundings:
+    """Where a list parts the readers of a tensor, the rounding moves to some of them."""
+    tensors = (place for place in roundings if isinstance(place, Tensor) and place.is_activation)
+    forks = (tensor for tensor in tensors if len(uses(tensor)) > 1)
+    return {use: roundings[tensor] for tensor in forks for use in uses(tensor) if use[0].outputs}

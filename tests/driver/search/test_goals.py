@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 from afe_onnx import AfeError, annotate_model, compare_models, search_list
 from afe_onnx.driver.search.real_errors import Aim
 from afe_onnx.driver.search.search import Search
+from afe_onnx.runtime.execute.simulator import Simulation
 from tests.helpers import mlp, normal, parse, run
 
 
@@ -118,3 +120,17 @@ def test_the_aim_follows_the_real_model_down_and_back():
     assert aim.correct(simulated=1.0, real=2.0) and aim.error == pytest.approx(1 / 2.1)
     assert aim.correct(simulated=0.4, real=0.5) and aim.error == pytest.approx(0.58)
     assert not aim.correct(simulated=0.58, real=0.95)
+
+
+@pytest.mark.parametrize("depth", [2, 6])
+def test_a_residual_net_of_any_depth_loads_its_simulation_at_most_twice(depth):
+    block = """c{0} = Conv(x{0}, w{0}) r{0} = Relu(c{0}) d{0} = Conv(r{0}, w{0})
+        s{0} = Add(x{0}, d{0}) x{1} = Relu(s{0}) """
+    body = "".join(block.format(i, i + 1) for i in range(depth))
+    text = f"""g (float[1,8,4,4] x) => (float[1,8,4,4] y) {{
+        x0 = Conv(x, w0) {body} y = Conv(x{depth}, w0) }}"""
+    model = parse(text, **{f"w{i}": normal(8, 8, 1, 1, scale=0.2, seed=i) for i in range(depth)})
+    data = [{"x": normal(1, 8, 4, 4, seed=seed)} for seed in range(3)]
+    with patch.object(Simulation, "load", autospec=True, side_effect=Simulation.load) as load:
+        result = annotate_model(model, "qdq", data=data, goal=40, plain=True)
+    assert result.verdict.reached and 1 <= load.call_count <= 2
