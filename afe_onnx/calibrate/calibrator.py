@@ -113,15 +113,12 @@ class Calibrator:
             return False
         return not any(step.plugin for step in self.target.steps)
 
-    def _to_study(self, balance: Balance, runs: Runs, outliers: Sequence[int] = ()) -> Runs:
-        """The samples that give the refiners enough rows, and the runs in `outliers`.
-
-        A range must not be clipped as if the few samples that reach its end did not exist.
-        """
+    def _to_study(self, balance: Balance, runs: Runs, also: Sequence[int] = ()) -> Runs:
+        """The samples that give the refiners enough rows, and `also` some others."""
         if not balance.rows or not self._may_skip_samples(balance.graph, runs):
             return runs
         count = max(math.ceil(MOST_ROWS / balance.rows_per_run), _VARIED_RUNS)
-        return runs.thinned(count, outliers[:_MOST_OUTLIERS])
+        return runs.thinned(count, also)
 
     @property
     def _needs_ranges(self) -> bool:
@@ -276,7 +273,8 @@ class Calibrator:
         if is_min_max and graph.ranges is None and target.rounds_activations:
             ranges, outliers = measure_beside(graph, probes, runs, balance.take)
             state = state.on(replace(graph, ranges=ranges))
-            runs = self._to_study(balance, runs, outliers)
+            # These are the samples that can speak against clipping a range.
+            runs = self._to_study(balance, runs, outliers[:_MOST_OUTLIERS] + holdout.runs.indices)
         else:
             for probe in observe(graph, probes, runs, "calibrating"):
                 balance.take(probe)

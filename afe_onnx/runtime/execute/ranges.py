@@ -48,7 +48,7 @@ def measure_beside(
 ) -> tuple[dict[str, Extent], list[int]]:
     """The same in a run that also serves `others`, each of which goes to `take` once it is fed.
 
-    It also returns the runs that reach far beyond the others in some tensor, the farthest first.
+    It also returns the samples that reach far beyond the others in some tensor, the farthest first.
     """
     tensors = {tensor.name: tensor for tensor in _measurable(graph)}
     probes = _probes(tensors.values(), 100)
@@ -56,7 +56,7 @@ def measure_beside(
     for probe in observe(graph, dict.fromkeys([*probes.values(), *others]), runs, "calibrating"):
         take(probe)
     ranked = sorted(probes.values(), key=lambda probe: -probe.excess)
-    outliers = (probe.widest_run for probe in ranked if probe.excess > _FAR)
+    outliers = (runs.indices[probe.widest_run] for probe in ranked if probe.excess > _FAR)
     return _extents(tensors, probes), list(dict.fromkeys(outliers))
 
 

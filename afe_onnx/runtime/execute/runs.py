@@ -134,12 +134,12 @@ class Runs:
         return self.only(indices).thinned(_MOST_SCORED)
 
     def thinned(self, count: int, also: Iterable[int] = ()) -> Runs:
-        """About so many of these samples, chosen with a seed, and `also` those of some runs.
+        """About so many of these samples, chosen with a seed, and `also` those of some indices.
 
         The same share is held back.
         """
         share, random = min(count / (len(self) or 1), 1), Random(0)
-        wanted = {self.indices[run] for run in also}
+        wanted = set(also)
         for part in self.split.fitted, self.split.held_back:
             wanted.update(random.sample(part, math.ceil(share * len(part))))
         fitted, held_back = (tuple(sorted(wanted.intersection(part))) for part in self.split[:2])

@@ -221,7 +221,7 @@ def test_plain_rounding_competes_unless_enough_samples_show_a_good_result(count,
         ("weights", 512, {65}),
         ("weights", 50, {65, 83}),
         ("weights", 2, {65, 112}),
-        ("qdq", 512, {112, 65}),
+        ("qdq", 512, {112, 78}),
         ("qdq", 2, {112}),
     ],
 )
