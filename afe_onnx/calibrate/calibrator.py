@@ -261,11 +261,7 @@ class Calibrator:
             for probe in observe(graph, balance.probes, few, "calibrating"):
                 balance.take(probe)
             if balance.rows >= _ENOUGH_ROWS:  # or else samples are small, and little time is lost
-                return (
-                    state,
-                    balance.finish(None),
-                    self._to_study(balance, runs),
-                )
+                return state, balance.finish(None), self._to_study(balance, runs)
         balance = self._balance(graph, runs)
         outputs = holdout.probes_for(graph) if self._scores_offers(holdout) else ()
         probes = [*balance.probes, *outputs]

@@ -144,10 +144,8 @@ class _Stage:
     def _load(self, piece: Piece, runs: Runs) -> Callable[[Feeds], list[Any]] | None:
         if not piece.outputs:
             return None
-        fusion, count = (
-            self._tapping.fusion,
-            len(self._tapping.rare_runs if piece.is_tail else runs),
-        )
+        fusion = self._tapping.fusion
+        count = len(self._tapping.rare_runs if piece.is_tail else runs)
         is_worth_fusing = fusion is Fusion.FAST and piece.gains_by_optimizing
         is_worth_packing = piece.has_integers or count >= _WORTH_PREPACKING
         session = Session(
