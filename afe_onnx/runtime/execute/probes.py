@@ -235,8 +235,8 @@ class Rows(Probe):
         self.axis, self.size = axis, size
         self._share, self._credit = most / len(runs) / len(tensors), 0.0
         self._random = np.random.default_rng(0)
-        self._most, self._are_held_back = most, list[bool]()
-        self._kept = np.empty((0, size), np.float32)
+        self._most, self._expected_values = most, len(runs) * len(tensors)
+        self._kept, self._are_held_back = np.empty((0, size), np.float32), list[bool]()
 
     def add_run(self, tap: Tap, is_held_back: bool) -> None:
         for each in tap.values:
@@ -250,13 +250,18 @@ class Rows(Probe):
         count = min(int(self._credit), total)
         self._credit -= int(self._credit)
         picked = np.sort(self._random.choice(total, count, replace=False))
-        # One block for all: small ones would lie among the activations, and break up the heap.
-        if not len(self._kept):
-            self._kept = np.empty((self._most, self.size), np.float32)
-        start = len(self._are_held_back)
         outer, inner = np.divmod(picked, values.shape[2])
-        self._kept[start : start + count] = values[outer, :, inner]
-        self._are_held_back += [is_held_back] * count
+        self._keep(values[outer, :, inner], is_held_back)
+
+    def _keep(self, rows: Array, is_held_back: bool) -> None:
+        """In one block, since small ones would lie among the activations and break up the heap."""
+        start = len(self._are_held_back)
+        if (stop := start + len(rows)) > len(self._kept):
+            room = min(max(len(rows) * self._expected_values, 2 * start, stop), self._most)
+            earlier, self._kept = self._kept[:start], np.empty((room, self.size), np.float32)
+            self._kept[:start] = earlier
+        self._kept[start:stop] = rows
+        self._are_held_back += [is_held_back] * len(rows)
 
     def take(self) -> tuple[Array, Array]:
         """The rows to fit to, and those held back. The probe then forgets them."""

@@ -46,3 +46,10 @@ def test_rows_are_kept_by_their_part_unless_they_are_not_finite():
     graph, runs = load_graph(mlp()), Runs(samples, Split.of(5))
     (probe,) = observe(graph, [Rows([graph.tensors["x"]], -1, 8, 80, runs)], runs, "")
     assert [part[:, 0].tolist() for part in probe.take()] == [[1, 1, 3, 3, 5, 5], [4, 4]]
+
+
+def test_rows_are_all_kept_where_later_samples_have_more():
+    samples = [{"x": np.full((count, 8), count, np.float32)} for count in (1, 2, 9)]
+    graph, runs = load_graph(mlp()), Runs.over(samples)
+    (probe,) = observe(graph, [Rows([graph.tensors["x"]], -1, 8, 80, runs)], runs, "")
+    assert probe.take()[0][:, 0].tolist() == [1] + [2] * 2 + [9] * 9
