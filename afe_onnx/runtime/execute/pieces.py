@@ -64,7 +64,9 @@ def stages(
     stage: list[Piece] = []
     run: list[Node] = []
     held, left, count = sum(taps[tensor] for tensor in fed), sum(costs), len(fed)
-    room = PIECE_BYTES
+    # Dequantized weights lie on the heap, where they take more room than mapped ones.
+    dequantizes = is_as_written and any(graph.nodes_of("DequantizeLinear"))
+    room = PIECE_BYTES // 2 if dequantizes else PIECE_BYTES
     if is_for_variants:  # each of which skips the stages ahead of its first change
         room = min(room, max(left // _STAGES_FOR_VARIANTS, _WORTH_A_STAGE))
     for node, cost in zip(cutter.nodes, costs, strict=True):

@@ -32,6 +32,7 @@ from afe_onnx.runtime.samples.inputs import in_own_types
 
 _ROOM = 1 << 30  # bytes of activations, for samples that run at once
 _WORTH_TRIMMING = 256 << 20  # bytes of weights; less leaves few holes, and trimming takes time
+_STAGES_TO_A_TRIM = 8
 _WORTH_PREPACKING = 16  # runs; fewer gain less than the copy of a float weight costs
 
 
@@ -70,9 +71,7 @@ def tapped_stages(
 ) -> Iterator[tuple[list[Tensor], Iterator[Tap]]]:
     """For each stage its tapped tensors, and what is kept of their taps. Read that at once."""
     states: Iterable[Feeds] = (in_own_types(graph, feeds) for feeds in runs)
-    done = 0
-    if graph.fact(weight_bytes) > _WORTH_TRIMMING:
-        _trim_heap()
+    done, is_large = 0, graph.fact(weight_bytes) > _WORTH_TRIMMING
 
     def taps(stage: _Stage, states: Iterable[Feeds], onward: Spool[Feeds]) -> Iterator[Tap]:
         for count, (state, kept) in enumerate(stage.run(states), 1):
@@ -86,14 +85,17 @@ def tapped_stages(
         cut = stages(
             graph, tapping.costs, tapping.excerpts, tapping.rare, is_as_written, runs.are_variants
         )
-        for stage in _one_ahead(_Stage(pieces, tapping, runs, loader) for pieces in cut):
+        loading = (_Stage(pieces, tapping, runs, loader) for pieces in cut)
+        for number, stage in enumerate(_one_ahead(loading)):
+            if is_large and number % _STAGES_TO_A_TRIM == 0:
+                _trim_heap()
             tensors, onward = stage.taps, Spool[Feeds]()
             yield tensors, taps(stage, states, onward)
             states, done = onward, done + len(tensors)
 
 
 def _trim_heap() -> None:
-    """Give back the holes that glibc keeps between long-lived blocks. Each pass leaves some."""
+    """Give back the holes that glibc keeps between long-lived blocks. Each stage leaves some."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
