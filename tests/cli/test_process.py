@@ -67,13 +67,12 @@ def test_sigterm_leaves_nothing_in_the_temporary_folder(tmp_path):
     script = f"""if True:
         import os, signal, sys
         from afe_onnx.cli import main
-        from afe_onnx.ir.storage.staging import Staging
         from afe_onnx.runtime.execute import session
-        session._WORTH_MAPPING = 0  # as for a model that is too large to load from memory
-        def terminate(self, hidden, path):
-            print(hidden, flush=True)
+        session._WORTH_MAPPING = -1  # as for a model that is too large to load from memory
+        def terminate(pieces, file):
+            print(file.name, flush=True)
             signal.raise_signal(signal.SIGTERM)
-        Staging.publish = terminate
+        session.write_pieces = terminate
         sys.argv[1:] = "annotate -t qdq -d examples/residual.npz examples/float.onnx -o".split()
         sys.argv.append({str(tmp_path / "out.onnx")!r})
         main()"""
