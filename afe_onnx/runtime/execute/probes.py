@@ -235,7 +235,7 @@ class Rows(Probe):
         self.axis, self.size = axis, size
         self._share, self._credit = most / len(runs) / len(tensors), 0.0
         self._random = np.random.default_rng(0)
-        self._most, self._expected_values = most, len(runs) * len(tensors)
+        self._most = most
         self._kept, self._are_held_back = np.empty((0, size), np.float32), list[bool]()
 
     def add_run(self, tap: Tap, is_held_back: bool) -> None:
@@ -257,7 +257,7 @@ class Rows(Probe):
         """In one block, since small ones would lie among the activations and break up the heap."""
         start = len(self._are_held_back)
         if (stop := start + len(rows)) > len(self._kept):
-            room = min(max(len(rows) * self._expected_values, 2 * start, stop), self._most)
+            room = min(2 * stop, self._most)
             earlier, self._kept = self._kept[:start], np.empty((room, self.size), np.float32)
             self._kept[:start] = earlier
         self._kept[start:stop] = rows
