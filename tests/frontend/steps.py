@@ -13,7 +13,7 @@ from tests.helpers import run, sample
 
 def proto_of(graph):
     with tempfile.TemporaryDirectory() as folder:
-        writer.save(graph.model, Path(folder, "model.onnx"), external=False)
+        writer.save(graph.model, Path(folder, "model.onnx"))
         proto = onnx.load(Path(folder, "model.onnx"))
     onnx.checker.check_model(proto, full_check=True)
     return proto

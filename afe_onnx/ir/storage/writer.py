@@ -40,7 +40,6 @@ def save(
     *,
     texts: Texts = (),
     sources: Collection[Path] = (),
-    external: bool = False,
     data_files: Mapping[str, int] | None = None,
 ) -> list[Path]:
     """Write a model, its sidecars and other texts, and return their paths.
@@ -50,7 +49,7 @@ def save(
     each with its share of them.
     """
     own, pieces, sources = destination(path), inline_pieces(model), {*model.files, *sources}
-    if not data_files and (external or length_of(pieces) > MAX_INLINE_BYTES):
+    if not data_files and length_of(pieces) > MAX_INLINE_BYTES:
         data_files = {f"{own.name}.data": 1}
     data: dict[Path, list[Piece]] = {}
     if data_files:

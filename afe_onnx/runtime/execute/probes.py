@@ -217,10 +217,10 @@ def _by_channel(end: np.ufunc, values: Array) -> Array:
 def _squares_by_channel(values: Array) -> Array:
     if values.shape[2] == 1:
         return np.asarray(np.einsum("ocp,ocp->c", values, values))
-    return np.asarray(squared_norms(values).sum(0))
+    return np.asarray(_squared_norms(values).sum(0))
 
 
-def squared_norms(rows: Array) -> Array:
+def _squared_norms(rows: Array) -> Array:
     """Along the last axis. As products they go to BLAS, which is three times as fast as einsum."""
     return np.asarray(rows[..., None, :] @ rows[..., None])[..., 0, 0]
 
@@ -296,24 +296,21 @@ class Extremes(Rows):
 
     def __init__(self, tensor: Tensor, size: int, runs: Runs) -> None:
         super().__init__([tensor], -1, size, _TYPICAL_ROWS, runs)
-        self._extreme, self._peaks = np.zeros((0, size), np.float32), np.zeros(0, np.float32)
+        self._extreme = np.zeros((0, size), np.float32)
 
     def add(self, values: Array, is_held_back: bool) -> None:
         super().add(values, is_held_back)
         if values.size and values.ndim and values.shape[-1] == self.size:
             rows = values.reshape(-1, self.size)
             places = [
-                squared_norms(rows).argmax(),
+                _squared_norms(rows).argmax(),
                 rows.argmax() // self.size,
                 rows.argmin() // self.size,
             ]
-            rows = rows[sorted(set(places))]
-            peaks = np.concatenate([self._peaks, np.abs(rows).max(1)])
-            kept = np.argsort(peaks)[-_EXTREME_ROWS:]
-            self._extreme, self._peaks = np.concatenate([self._extreme, rows])[kept], peaks[kept]
+            rows = np.concatenate([self._extreme, rows[np.unique(places)]])
+            self._extreme = rows[np.argsort(np.abs(rows).max(1))[-_EXTREME_ROWS:]]
 
     def take(self) -> tuple[Array, Array]:
         """The random rows, and the extreme ones."""
         extreme, self._extreme = self._extreme, self._extreme[:0].copy()
-        self._peaks = self._peaks[:0]
         return np.concatenate(super().take()), extreme

@@ -113,9 +113,9 @@ class Runs:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[Feeds]:
-        wanted = set(self.indices)
         if isinstance(self.samples, Samples):
-            return self.samples.picked(wanted)
+            return self.samples.picked(self.indices)
+        wanted = set(self.indices)
         return (feeds for index, feeds in enumerate(self.samples) if index in wanted)
 
     def only(self, indices: Iterable[int]) -> Runs:

@@ -21,14 +21,16 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it has no modes
 
 @posix_only
 @pytest.mark.parametrize("external", [False, True])
-def test_an_output_keeps_its_mode_and_its_link(tmp_path, external):
+def test_an_output_keeps_its_mode_and_its_link(tmp_path, monkeypatch, external):
+    if external:
+        monkeypatch.setattr(writer, "MAX_INLINE_BYTES", 0)
     (store := tmp_path / "store").mkdir()
     for name in ("model.onnx", "plan.json", "list.txt"):
         (store / name).touch(0o600)
         (tmp_path / name).symlink_to(Path("store", name))
     model = mlp(64)
     texts = [(tmp_path / "plan.json", "plan")]
-    writer.save(read_model(model), tmp_path / "model.onnx", texts=texts, external=external)
+    writer.save(read_model(model), tmp_path / "model.onnx", texts=texts)
     write_text(tmp_path / "list.txt", "list")
     assert weights(onnx.load(store / "model.onnx"))["w0"].tolist() == weights(model)["w0"].tolist()
     assert [(store / name).read_text() for name in ("plan.json", "list.txt")] == ["plan", "list"]
@@ -113,11 +115,12 @@ def test_a_default_name_replaces_only_what_afe_wrote(afe, inputs, line, output):
     afe(line, "--output_path" if "autocast" in line else "-o", output)
 
 
-def test_the_data_of_a_model_that_was_renamed_is_kept(tmp_path):
-    writer.save(read_model(mlp(64)), tmp_path / "out.onnx", external=True)
+def test_the_data_of_a_model_that_was_renamed_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_INLINE_BYTES", 0)
+    writer.save(read_model(mlp(64)), tmp_path / "out.onnx")
     (tmp_path / "out.onnx").rename(tmp_path / "kept.onnx")
     with pytest.raises(OutputError, match="which another file has"):
-        writer.save(read_model(mlp(96)), tmp_path / "out.onnx", external=True)
+        writer.save(read_model(mlp(96)), tmp_path / "out.onnx")
     assert weights(onnx.load(tmp_path / "kept.onnx"))["w0"].shape == (64, 64)
 
 
